@@ -1,0 +1,5 @@
+import sys
+
+from gpulock.cli import main
+
+sys.exit(main())

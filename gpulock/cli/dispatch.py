@@ -1,0 +1,108 @@
+"""Parsing the command line, and turning errors into messages and exit codes."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import traceback
+from importlib import import_module
+from types import ModuleType
+
+from gpulock import __version__
+from gpulock.cli.terminal import Terminal
+from gpulock.errors import GpulockError, UsageError, did_you_mean
+
+COMMANDS = {
+    "lock": "solve for every target and write gpulock.lock",
+    "sync": "make the environment exactly what is locked for this machine",
+    "run": "sync if needed, then run a command in the environment",
+    "show": "list what is locked",
+    "tree": "show what requires what",
+    "why": "explain why a package is locked, and why nothing newer",
+    "check": "prove that the environment works here",
+    "init": "write a new manifest",
+    "add": "add requirements to the manifest, and lock them",
+    "remove": "remove requirements from the manifest",
+    "target": "add, list or remove the machines to lock for",
+    "import": "write a manifest from requirements.txt, environment.yml or pyproject.toml",
+    "export": "write a target's lock in another tool's format",
+    "fetch": "gather every file that a target needs, for an offline sync",
+    "cache": "show, prune or clean the cache",
+    "probe": "describe this machine",
+    "completion": "print a shell completion script",
+}
+_INTERRUPTED = 130
+
+
+def command_module(command: str) -> ModuleType:
+    return import_module(f"gpulock.cli.{'import_' if command == 'import' else command}")
+
+
+def build_parser(commands: list[str]) -> argparse.ArgumentParser:
+    """A parser that knows the options of `commands` only, so that no other command's module is imported."""
+    description = "Environments that run on the GPU they were locked for."
+    parser = argparse.ArgumentParser(prog="gpulock", description=description, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"gpulock {__version__}")
+    add_common_options(parser)
+    parser.set_defaults(directory=None, quiet=False, verbose=False)
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for command, summary in COMMANDS.items():
+        subparser = subparsers.add_parser(command, help=summary, description=summary, allow_abbrev=False)
+        if command in commands:
+            command_module(command).add_arguments(subparser)
+            add_common_options(subparser)
+    return parser
+
+
+def add_common_options(parser: argparse.ArgumentParser) -> None:
+    unset = argparse.SUPPRESS  # so that a subcommand's default doesn't undo an option given before it
+    parser.add_argument("-C", dest="directory", metavar="DIR", default=unset, help="run as if started in DIR")
+    parser.add_argument("-q", "--quiet", action="store_true", default=unset, help="print only warnings and errors")
+    parser.add_argument("-v", "--verbose", action="store_true", default=unset, help="print details and tracebacks")
+
+
+def dispatch(argv: list[str]) -> int:
+    terminal = Terminal()
+    try:
+        args = build_parser(_named_command(argv)).parse_args(argv or ["--help"])
+        terminal = Terminal(quiet=args.quiet, verbose=args.verbose)
+        if args.directory:
+            _enter(args.directory)
+        status = int(command_module(args.command).run(args, terminal))
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        terminal.error(GpulockError("interrupted"))
+        return _INTERRUPTED
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except Exception as error:
+        if terminal.verbose:
+            traceback.print_exc()
+        failure = error if isinstance(error, GpulockError) else _unexpected(error)
+        terminal.error(failure)
+        return failure.exit_code
+
+
+def _named_command(argv: list[str]) -> list[str]:
+    words = [word for before, word in zip(["", *argv], argv, strict=False) if before != "-C" and word[:1] != "-"]
+    if words and words[0] not in COMMANDS:
+        hints = did_you_mean(words[0], COMMANDS) or ["`gpulock --help` lists the commands"]
+        raise UsageError(f"unknown command `{words[0]}`", hints=hints)
+    return words[:1]
+
+
+def _enter(directory: str) -> None:
+    try:
+        os.chdir(directory)
+    except OSError as error:
+        raise UsageError(f"-C {directory}: {error.strerror}") from error
+
+
+def _unexpected(error: Exception) -> GpulockError:
+    if isinstance(error, OSError) and error.strerror:
+        return GpulockError(f"{error.filename}: {error.strerror}" if error.filename else error.strerror)
+    hint = "this is a fault in gpulock; `-v` shows where, for a report"
+    return GpulockError(f"unexpected {type(error).__name__}: {error}", hints=[hint])

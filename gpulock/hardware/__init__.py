@@ -1,0 +1,1 @@
+"""GPUs, drivers, toolkits and machines, and the question "can this run there?"."""

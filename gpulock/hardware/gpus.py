@@ -1,0 +1,90 @@
+"""GPUs by name and by architecture."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from dataclasses import dataclass
+from functools import cache
+
+from gpulock.documents import InvalidValue
+from gpulock.hardware.tables import Numbers, load, numbers
+
+# Jetson parts: their cubins serve no discrete card, and ordinary cubins don't serve them.
+INTEGRATED = frozenset({(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0)})
+
+_NOISE = re.compile(
+    r"\b(nvidia|geforce|tesla|amd|instinct|radeon(?! vii)|generation|blackwell|server|workstation|edition|laptop|mobile|gpu"
+    r"|with|design|max q|pcie|nvl|nvgpu|sxm\d?|dgxs|oam|hbm\d\w?|ac|\d+ ?gb?)\b"
+)
+_VARIANT = re.compile(r"(ti|super|xtx|xt|gre|sff)+$|(?<=090)d$")
+_SERIES = re.compile(r"^(quadro)?(rtx|gtx)?")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    arch: str  # "sm_70" or "gfx90a"
+
+    @property
+    def backend(self) -> str:
+        return "cuda" if self.arch.startswith("sm_") else "rocm"
+
+    @property
+    def capability(self) -> Numbers:
+        """(7, 0) for sm_70; empty for an AMD GPU."""
+        return divmod(int(self.arch[3:]), 10) if self.backend == "cuda" else ()
+
+    def __str__(self) -> str:
+        return self.arch if self.name == self.arch else f"{self.name} ({self.arch})"
+
+
+def arch_of(capability: Numbers) -> str:
+    return f"sm_{capability[0]}{capability[1]}"
+
+
+def known_gpus(backend: str) -> list[Gpu]:
+    """One nameless GPU for each architecture that the tables know."""
+    if backend == "cuda":
+        archs = [arch_of(numbers(capability)) for capability in load("cuda")["capabilities"]]
+    else:
+        archs = [arch for arch in load("gpus")["models"] if arch.startswith("gfx")]
+    return [Gpu(arch, arch) for arch in archs]
+
+
+def parse_gpu(text: str) -> Gpu:
+    """Read `V100`, `Tesla V100-SXM2-16GB`, `sm_70`, `7.0`, `gfx90a`, or any name followed by `(sm_70)`."""
+    name = " ".join(text.split())
+    if arch := _parse_arch(name):
+        return Gpu(arch, arch)
+    if (labelled := re.fullmatch(r"(.+?) ?\(([^()]+)\)", name)) and (arch := _parse_arch(labelled[2])):
+        return Gpu(labelled[1], arch)
+    key = _key(name)
+    for shared, meanings in load("gpus")["ambiguous"].items():
+        if key == _key(shared):
+            choices = ", ".join(str(parse_gpu(meaning)) for meaning in meanings)
+            raise InvalidValue(f"`{name}` is the name of several GPUs", f"write one of: {choices}")
+    if model := _models().get(key) or _models().get(_SERIES.sub("", key)):
+        return Gpu(name, model.arch)
+    near = [f"did you mean `{_models()[match].name}`?" for match in difflib.get_close_matches(key, _models(), n=1)]
+    raise InvalidValue(f"unknown GPU `{name}`", *near, 'any GPU can be given by architecture: "sm_86" or "gfx90a"')
+
+
+def _parse_arch(text: str) -> str | None:
+    text = text.strip().lower()
+    if re.fullmatch(r"gfx[0-9]{1,2}[0-9a-f]{2}", text):
+        return text
+    match = re.fullmatch(r"sm[_ -]?([1-9][0-9]?)([0-9])[af]?", text) or re.fullmatch(r"([1-9][0-9]?)\.([0-9])", text)
+    return f"sm_{match[1]}{match[2]}" if match else None
+
+
+def _key(name: str) -> str:
+    words = _NOISE.sub(" ", re.sub(r"[^a-z0-9]+", " ", name.lower()))
+    return _VARIANT.sub("", words.replace(" ", ""))
+
+
+@cache
+def _models() -> dict[str, Gpu]:
+    exact = {_key(name): Gpu(name, arch) for arch, names in load("gpus")["models"].items() for name in names}
+    short = {_SERIES.sub("", key): gpu for key, gpu in exact.items() if not key.startswith("quadro")}
+    return short | exact

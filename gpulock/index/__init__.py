@@ -1,0 +1,1 @@
+"""Package indexes: listings, static metadata, downloads and credentials."""

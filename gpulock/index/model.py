@@ -1,0 +1,57 @@
+"""What an index says about a project, with no I/O: the solver sees the indexes only through these types."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from gpulock.errors import GpulockError
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class IndexFile:
+    """A wheel or an sdist. Each is made once, and compared by identity."""
+
+    index: str
+    project: str  # normalised
+    name: str
+    version: Version
+    url: str  # absolute, without credentials or fragment
+    size: int | None = None
+    sha256: str | None = None
+    requires_python: str | None = None  # repaired, so that SpecifierSet accepts it
+    yanked: str | None = None  # the reason, which may be empty; None if not yanked
+    uploaded: datetime | None = None
+    has_metadata_file: bool = False
+
+    @property
+    def is_wheel(self) -> bool:
+        return self.name.endswith(".whl")
+
+
+@dataclass(frozen=True)
+class Metadata:
+    name: str
+    version: Version | None  # None only for a source whose version is dynamic
+    requires: tuple[Requirement, ...] = ()  # with their markers, `extra == ...` included
+    extras: frozenset[str] = frozenset()  # normalised
+    requires_python: str | None = None
+    build_requires: tuple[Requirement, ...] = ()  # of a source: [build-system], or the default, plus setup_requires
+    # "wheel", "static" or "egg-info"; "backend" after running one; "unknown" for a source that only its backend
+    # can answer for, whose `requires` then holds at best a guess
+    origin: str = "wheel"
+
+
+class IndexUnreachable(GpulockError):
+    """An outage, or a refusal to serve us. A project that the index lacks is an empty listing instead."""
+
+    def __init__(self, index: str, message: str, *hints: str) -> None:
+        super().__init__(message, hints=hints)
+        self.index = index
+
+
+class UnusableMetadata(GpulockError):
+    """The file was fetched, but its metadata is missing or beyond repair. The solver skips that release."""

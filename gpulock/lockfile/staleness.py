@@ -1,0 +1,21 @@
+"""Whether a lock still answers its manifest."""
+
+from __future__ import annotations
+
+from gpulock.lockfile.model import Lock
+from gpulock.manifest.digest import inputs_digest
+from gpulock.manifest.model import Manifest
+
+
+def stale_reasons(manifest: Manifest, lock: Lock, only: str | None = None) -> list[str]:
+    """Empty if the lock is current. With `only`, other targets may be out of date."""
+    if not lock.targets:
+        return ["the lock has no targets"]
+    reasons = {name: f"target `{name}` is not locked yet" for name in manifest.targets if name not in lock.targets}
+    for name, target in lock.targets.items():
+        machine = manifest.targets.get(name) if manifest.targets or target.declared else target.machine
+        if machine is None:
+            reasons[name] = f"target `{name}` is not in the manifest"
+        elif only in (None, name) and inputs_digest(manifest, machine) != target.inputs:
+            reasons[name] = f"the manifest, a recipe or a patch has changed since target `{name}` was locked"
+    return [reason for name, reason in reasons.items() if only in (None, name)]

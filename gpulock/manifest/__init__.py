@@ -1,0 +1,1 @@
+"""The manifest: gpulock.toml, or [tool.gpulock] in pyproject.toml."""

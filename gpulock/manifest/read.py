@@ -1,0 +1,201 @@
+"""Finding, reading and validating a manifest."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import date, datetime, time, timedelta, timezone
+from functools import partial
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from gpulock.documents import InvalidValue, Table, parse_toml, read_text
+from gpulock.errors import UsageError, did_you_mean
+from gpulock.hardware.machine import BACKENDS, MACHINE_KEYS, Machine, parse_python, read_machine
+from gpulock.manifest.model import DEFAULT_INDEX, EXTRA_PREFIX, MAIN_GROUP, Dependency, Manifest, PackageSettings
+from gpulock.manifest.requirements import parse_dependency, parse_requirement
+
+MANIFEST_KEYS = (
+    *("dependencies", "python", "backend", "exclude-newer", "vendor-indexes", "same-versions", "constraints"),
+    *("overrides", "recipes", "tests", "groups", "indexes", "targets", "packages"),
+)
+PACKAGE_KEYS = (
+    *("backend", "index", "prerelease", "rules", "without", "editable", "build", "env", "config-settings"),
+    *("build-requires", "patches", "requires"),
+)
+
+
+def find_manifest(start: Path) -> Path:
+    for folder in (start, *start.parents):
+        if (folder / "gpulock.toml").is_file():
+            return folder / "gpulock.toml"
+        pyproject = folder / "pyproject.toml"
+        text = read_text(pyproject) if pyproject.is_file() else ""
+        if "gpulock" in text and "gpulock" in parse_toml(text, pyproject).table("tool"):
+            return pyproject
+    raise UsageError(
+        f"no gpulock.toml, and no pyproject.toml with [tool.gpulock], in {start} or above it",
+        hints=["`gpulock init` starts a project; `gpulock import FILE` converts one"],
+    )
+
+
+def read_manifest(path: Path) -> Manifest:
+    return parse_manifest(read_text(path), path)
+
+
+def parse_manifest(text: str, path: Path) -> Manifest:
+    document = parse_toml(text, path)
+    is_pyproject = path.name == "pyproject.toml"
+    table = document.table("tool").table("gpulock") if is_pyproject else document
+    _check_top_level(table)
+    groups = {MAIN_GROUP: list(table.parsed_list("dependencies", parse_dependency))}
+    _add_groups(groups, table.table("groups"))
+    indexes = _read_indexes(table.table("indexes"))
+    manifest = Manifest(
+        path=path,
+        python=table.parsed("python", parse_python),
+        backend=table.choice("backend", BACKENDS) or "auto",
+        exclude_newer=_read_cutoff(table),
+        vendor_indexes=table.flag("vendor-indexes", True),
+        same_versions=tuple(map(canonicalize_name, table.texts("same-versions"))),
+        constraints=table.parsed_list("constraints", parse_requirement),
+        overrides=table.parsed_list("overrides", parse_requirement),
+        recipes=table.texts("recipes"),
+        tests=table.texts("tests"),
+        indexes=indexes,
+        targets=_read_targets(table),
+        packages={
+            canonicalize_name(name): _read_settings(settings, indexes)
+            for name, settings in table.subtables("packages").items()
+        },
+    )
+    if is_pyproject:
+        manifest = _with_project(manifest, document, groups)
+    dependencies = tuple(dependency for members in groups.values() for dependency in members)
+    return replace(manifest, dependencies=dependencies, groups=tuple(groups))
+
+
+def parse_name(text: str) -> str:
+    """Target and index names become parts of folder and variable names."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", text):
+        raise InvalidValue("a name may hold only letters, digits, dots, dashes and underscores")
+    return text
+
+
+def _check_top_level(table: Table) -> None:
+    for key in table:
+        if key in MACHINE_KEYS and key not in MANIFEST_KEYS:
+            raise table.error(key, "describes a machine", "move it under a `[targets.NAME]` line")
+    table.allow_only(MANIFEST_KEYS)
+
+
+def _read_targets(table: Table) -> dict[str, Machine]:
+    targets = {}
+    for name, target in table.subtables("targets").items():
+        for key in target:
+            if key in MANIFEST_KEYS and key not in MACHINE_KEYS:
+                raise target.error(key, "does not belong to a target", "move it above the first `[...]` line")
+        targets[target.convert("", name, parse_name)] = read_machine(target)
+    return targets
+
+
+def _read_indexes(table: Table) -> dict[str, str]:
+    indexes = {table.convert(name, name, parse_name): table.required(name).strip() for name in table}
+    for name, address in indexes.items():
+        if not re.match(r"(https?://[^/\s]|file:)", address, re.IGNORECASE):
+            raise table.error(name, "must be an address that starts with https://, http:// or file:")
+    return indexes
+
+
+def _read_settings(table: Table, indexes: dict[str, str]) -> PackageSettings:
+    table.allow_only(PACKAGE_KEYS)
+    index = table.text("index")
+    if index is not None and index not in (*indexes, DEFAULT_INDEX):
+        raise table.error("index", f"`{index}` is not under [indexes]", *did_you_mean(index, indexes))
+    for variable in table.table("env"):
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable):
+            raise table.error(f"env.{variable}", "is not a variable's name")
+    return PackageSettings(
+        backend=table.choice("backend", BACKENDS),
+        index=index,
+        prerelease=table.flag("prerelease"),
+        rules=table.flag("rules", True),
+        without=tuple(name.lower() for name in table.texts("without")),
+        editable=table.flag("editable"),
+        build=table.choice("build", ("source", "wheel")),
+        env=table.text_map("env"),
+        config_settings=table.text_map("config-settings"),
+        build_requires=table.parsed_list("build-requires", parse_requirement),
+        patches=table.texts("patches"),
+        requires=table.parsed_list("requires", parse_requirement) if "requires" in table else None,
+    )
+
+
+def _read_cutoff(table: Table) -> datetime | None:
+    if "exclude-newer" not in table:
+        return None
+    text = str(table.values["exclude-newer"]).strip()
+    try:
+        if len(text) <= len("2026-12-01"):
+            return datetime.combine(date.fromisoformat(text) + timedelta(days=1), time(), timezone.utc)
+        moment = datetime.fromisoformat(text.replace("Z", "+00:00"))
+    except (ValueError, OverflowError) as error:
+        raise table.error("exclude-newer", f"`{text}` is not a date such as 2026-12-01") from error
+    return moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)
+
+
+def _add_groups(groups: dict[str, list[Dependency]], table: Table) -> None:
+    for name in table:
+        group = canonicalize_name(table.convert(name, name, parse_name))
+        lines = _group_lines(table, name, ())
+        parse = partial(parse_dependency, group=group)
+        groups.setdefault(group, []).extend(table.convert(name, line, parse) for line in lines)
+
+
+def _group_lines(table: Table, name: str, including: tuple[str, ...]) -> Iterator[str]:
+    """A group's lines, with each `{include-group = ...}` of PEP 735 expanded."""
+    if name in including:
+        raise table.error(name, "includes itself")
+    if not isinstance(items := table.values[name], list):
+        raise table.error(name, "must be a list of requirements")
+    names = {str(canonicalize_name(known)): known for known in table}
+    for item in items:
+        if isinstance(item, str):
+            yield item
+        elif isinstance(item, dict) and (other := names.get(canonicalize_name(str(item.get("include-group"))))):
+            yield from _group_lines(table, other, (*including, name))
+        else:
+            raise table.error(name, "holds something that is neither a requirement nor an existing `include-group`")
+
+
+def _with_project(manifest: Manifest, document: Table, groups: dict[str, list[Dependency]]) -> Manifest:
+    """Take in what pyproject.toml's standard tables say."""
+    project = document.table("project")
+    groups[MAIN_GROUP][:0] = map(Dependency, project.parsed_list("dependencies", parse_requirement))
+    extras = project.table("optional-dependencies")
+    for extra in extras:
+        group = EXTRA_PREFIX + canonicalize_name(extra)
+        groups[group] = [Dependency(line, group=group) for line in extras.parsed_list(extra, parse_requirement)]
+    _add_groups(groups, document.table("dependency-groups"))
+    name = canonicalize_name(project.text("name") or "")
+    for group in groups:
+        groups[group] = [replace(line, group=group) for line in _without_self(name, group, groups, set())]
+    return replace(
+        manifest,
+        python=manifest.python or project.parsed("requires-python", parse_python),
+        project=name if name and "build-system" in document else None,
+    )
+
+
+def _without_self(name: str, group: str, groups: dict[str, list[Dependency]], seen: set[str]) -> Iterator[Dependency]:
+    """A line such as `myproject[gpu]` stands for that extra's own lines."""
+    seen.add(group)
+    for line in groups.get(group, []):
+        if line.name != name:
+            yield line
+            continue
+        for extra in sorted(line.requirement.extras):
+            if (included := EXTRA_PREFIX + canonicalize_name(extra)) not in seen:
+                yield from _without_self(name, included, groups, seen)

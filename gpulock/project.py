@@ -1,0 +1,67 @@
+"""The Python API that the commands call. Heavy modules are imported only on the path that needs them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpulock.errors import GpulockError, UsageError, did_you_mean
+from gpulock.lockfile.model import Lock, LockedTarget
+from gpulock.lockfile.read import read_lock
+from gpulock.lockfile.staleness import stale_reasons
+from gpulock.manifest.model import Manifest
+from gpulock.manifest.read import find_manifest, read_manifest
+from gpulock.progress import Reporter
+
+if TYPE_CHECKING:
+    from gpulock.locking.outcome import LockOutcome
+
+
+class Project:
+    def __init__(self, manifest: Manifest, reporter: Reporter | None = None) -> None:
+        self.manifest = manifest
+        self.reporter = reporter or Reporter()
+
+    @classmethod
+    def find(cls, start: Path | None = None, reporter: Reporter | None = None) -> Project:
+        """The project whose manifest is in `start` (by default, the current folder) or above it."""
+        return cls(read_manifest(find_manifest((start or Path.cwd()).absolute())), reporter)
+
+    def read_lock(self) -> Lock:
+        if not self.manifest.lock_path.exists():
+            raise GpulockError(f"there is no {self.manifest.lock_path}", hints=["run `gpulock lock`"])
+        return read_lock(self.manifest.lock_path)
+
+    def stale_reasons(self) -> list[str]:
+        """Why the lockfile doesn't answer the manifest; empty if it does. Makes no request."""
+        if not self.manifest.lock_path.exists():
+            return ["there is no gpulock.lock"]
+        return stale_reasons(self.manifest, self.read_lock())
+
+    def locked_targets(self, name: str | None = None) -> list[LockedTarget]:
+        """The named target, or all of them."""
+        targets = self.read_lock().targets
+        if name is not None and name not in targets:
+            hints = ["run `gpulock lock`"] if name in self.manifest.targets else did_you_mean(name, targets)
+            raise UsageError(f"the lock has no target `{name}`; it has {', '.join(targets)}", hints=hints)
+        return [target for target in targets.values() if name in (None, target.name)]
+
+    def lock(
+        self,
+        *,
+        upgrade: bool = False,
+        upgrade_packages: Collection[str] = (),
+        targets: Collection[str] = (),
+        add_this_machine: bool = True,
+        offline: bool = False,
+        write: bool = True,
+    ) -> LockOutcome:
+        """Solve `targets` (by default, all), keeping existing pins, and write the lockfile if every one succeeds.
+
+        `add_this_machine` matters only for a manifest with no targets.
+        """
+        from gpulock.locking.project import LockOptions, lock_project
+
+        options = LockOptions(upgrade, tuple(upgrade_packages), tuple(targets), add_this_machine, offline, write)
+        return lock_project(self.manifest, options, self.reporter)

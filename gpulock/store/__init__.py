@@ -1,0 +1,1 @@
+"""The cache, addressed by content, and safe unpacking."""
