@@ -1,0 +1,34 @@
+"""Everything that is learned on the machine itself, as plain data that can cross a pipe."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from gpulock.probe import system
+from gpulock.probe.gpus import find_gpus
+from gpulock.probe.toolkits import find_cudnn, find_toolkit
+
+
+def survey(environ: Mapping[str, str]) -> dict[str, Any]:
+    gpus = find_gpus(environ)
+    notes = list(gpus.notes)
+    toolkit = find_toolkit(None, environ)
+    if toolkit and toolkit.missing_libraries():
+        missing = ", ".join(toolkit.missing_libraries())
+        notes.append(f"CUDA {toolkit.version} in {toolkit.root} lacks {missing}, so it does not count as a toolkit")
+        toolkit = None
+    provides = {"cudnn": find_cudnn(toolkit, environ) if toolkit else None, "mpi": system.find_mpi(environ)}
+    return {
+        "platform": system.find_platform(),
+        "glibc": system.find_glibc(),
+        "macos": system.find_macos(environ),
+        "devices": [list(device) for device in gpus.devices],
+        "driver": gpus.driver,
+        "driver_cuda": gpus.driver_cuda,
+        "gpu_problem": gpus.problem,
+        "toolkit": toolkit.version if toolkit else None,
+        "provides": {name: version for name, version in provides.items() if version},
+        "compiler": system.find_compiler(environ),
+        "notes": notes,
+    }
