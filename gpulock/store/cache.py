@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from gpulock.store.disk import explain_disk_errors, remove_tree
+
+ARCHIVES = "archives-v1"
+STAGING = "staging"
+LOCKS = "locks"
+MOVE_HINT = "`gpulock cache prune` frees space; GPULOCK_CACHE_DIR moves the cache"
 
 
 class Cache:
@@ -16,7 +25,7 @@ class Cache:
     @classmethod
     def from_environment(cls) -> Cache:
         if folder := os.environ.get("GPULOCK_CACHE_DIR"):
-            return cls(Path(folder).absolute())
+            return cls(Path(folder).expanduser().absolute())
         from platformdirs import user_cache_path
 
         return cls(user_cache_path("gpulock", appauthor=False))
@@ -24,24 +33,63 @@ class Cache:
     def bucket(self, name: str) -> Path:
         """A folder for one kind of entry. Its name ends in a version, such as `listings-v1`."""
         folder = self.root / name
-        folder.mkdir(parents=True, exist_ok=True)
+        if not folder.is_dir():
+            with explain_disk_errors(self.root, MOVE_HINT):
+                folder.mkdir(parents=True, exist_ok=True)
+            self.share(folder)
         return folder
 
     def archive(self, sha256: str) -> Path:
         """Where the downloaded file with this hash is kept, once it has been verified."""
-        return self.bucket("archives-v1") / sha256
+        return self.bucket(ARCHIVES) / sha256
+
+    def lock_file(self, name: str) -> Path:
+        """A path for `exclusive`, to keep two processes from doing the same long work."""
+        return self.bucket(LOCKS) / name
 
     @contextmanager
     def staging(self) -> Iterator[Path]:
-        """An empty folder on the cache's file system, removed afterwards."""
-        folder = self.bucket("staging") / f"{os.getpid()}-{os.urandom(6).hex()}"
-        folder.mkdir()
+        """An empty folder on the cache's file system, removed afterwards. A full disk is explained."""
+        folder = self.bucket(STAGING) / f"{os.getpid()}-{os.urandom(6).hex()}"
         try:
-            yield folder
+            with explain_disk_errors(self.root, MOVE_HINT):
+                folder.mkdir()
+                self.share(folder)
+                yield folder
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            remove_tree(folder)
+
+    def publish(self, staged: Path, destination: Path) -> None:
+        """Move a finished file or folder into place. If another process's folder got there first, that one stays."""
+        self.share(staged)
+        try:
+            staged.replace(destination)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.EACCES) or not destination.exists():
+                raise
+
+    def discard(self, entry: Path) -> None:
+        """Remove an entry in one step, so that nobody sees half of it."""
+        with self.staging() as folder, suppress(FileNotFoundError):
+            entry.rename(folder / "entry")
 
     def write(self, path: Path, data: bytes) -> None:
         with self.staging() as folder:
             (folder / "entry").write_bytes(data)
-            (folder / "entry").replace(path)
+            self.publish(folder / "entry", path)
+
+    def share(self, path: Path) -> None:
+        """If the cache's folder is writable by its group, open `path` to that group whatever the umask."""
+        root = self.root.stat()
+        if os.name == "nt" or not root.st_mode & stat.S_IWGRP:
+            return
+        below = (Path(folder, name) for folder, folders, files in os.walk(path) for name in (*folders, *files))
+        for each in (path, *below):
+            with suppress(OSError):  # it is another member's, who has done this already
+                status = each.lstat()
+                if stat.S_ISLNK(status.st_mode):
+                    continue
+                if status.st_gid != root.st_gid:
+                    shutil.chown(each, group=root.st_gid)
+                allowed = stat.S_IRWXU if stat.S_ISDIR(status.st_mode) else stat.S_IRUSR | stat.S_IXUSR
+                each.chmod(status.st_mode | (status.st_mode & allowed) >> 3)

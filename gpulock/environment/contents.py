@@ -1,0 +1,164 @@
+"""What a wheel becomes in an environment: every file, by its path from the environment's root."""
+
+from __future__ import annotations
+
+import csv
+import io
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpulock.environment.layout import SCRIPTS, Layout
+from gpulock.environment.scripts import launchers, with_interpreter
+from gpulock.errors import GpulockError
+from gpulock.progress import Reporter
+from gpulock.store.paths import UnsafePath, normalised
+from gpulock.store.placing import Placer, write_new
+from gpulock.store.wheels import Member, UnpackedWheel, processors, record_digest
+
+_LARGEST_SCRIPT = 16 << 20
+_NOT_INSTALLED = ("RECORD", "RECORD.jws", "RECORD.p7s", "INSTALLER", "direct_url.json")
+# The environment's own files, which no package may replace or remove.
+RESERVED = re.compile(
+    r"(\.gpulock|pyvenv\.cfg|lib64|(bin|scripts)/(python[\d.]*w?(\.exe)?|(de)?activate(\.\w+)?))(/|$)"
+    r"|(bin|scripts|lib(/python[\d.]+)?(/site-packages)?)$",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Generated:
+    content: bytes
+    executable: bool = False
+
+    @property
+    def size(self) -> int:
+        return len(self.content)
+
+    @property
+    def digest(self) -> str:
+        return record_digest([self.content])
+
+
+@dataclass(frozen=True)
+class Contents:
+    name: str
+    wheel: UnpackedWheel
+    files: dict[str, Member | Generated]
+
+
+def wheel_contents(wheel: UnpackedWheel, layout: Layout, notes: Mapping[str, bytes] | None = None) -> Contents:
+    """`notes` are further files for the dist-info folder."""
+    stem = wheel.dist_info.removesuffix(".dist-info")
+    version = re.search(rb"^Wheel-Version:\s*(\d+)", wheel.metadata_file("WHEEL"), re.MULTILINE)
+    if version and version[1] != b"1":
+        raise GpulockError(f"{stem} is in wheel format {version[1].decode()}", hints=["upgrade gpulock"])
+    files = _wheel_files(wheel, layout, stem)
+    for command, content in launchers(wheel.metadata_file("entry_points.txt"), layout.python, stem):
+        if "/" in normalised(command, stem) or "/" in command:
+            raise UnsafePath(command, stem)
+        files[_unreserved(f"{SCRIPTS}/{command}", stem)] = Generated(content, executable=True)
+    dist_info = f"{layout.site}/{wheel.dist_info}"
+    for name in _NOT_INSTALLED:
+        files.pop(f"{dist_info}/{name}", None)
+    for name, content in {"INSTALLER": b"gpulock\n", **(notes or {})}.items():
+        files[f"{dist_info}/{name}"] = Generated(content)
+    files[f"{dist_info}/RECORD"] = Generated(_record(files, layout.site, f"{wheel.dist_info}/RECORD"))
+    return Contents(stem, wheel, files)
+
+
+def _wheel_files(wheel: UnpackedWheel, layout: Layout, stem: str) -> dict[str, Member | Generated]:
+    files: dict[str, Member | Generated] = {}
+    site, scheme = layout.site, layout.scheme(normalised(stem.partition("-")[0], stem))
+    for member in wheel.members:
+        top, _, rest = member.path.partition("/")
+        if "__pycache__/" in member.path:  # it would be run in place of the source that people can read
+            continue
+        if not (rest and top.endswith(".data") and "-" in top):
+            files[f"{site}/{member.path}"] = member
+            continue
+        kind, _, rest = rest.partition("/")
+        if kind not in scheme or not rest:
+            raise GpulockError(f"{stem}: `{member.path}` is in none of the folders {', '.join(scheme)}")
+        path = re.sub("^lib64/", "lib/", scheme[kind] + rest)  # in a virtualenv, lib64 is a link to lib
+        files[_unreserved(path, stem)] = _script(wheel, member, layout.python) if kind == "scripts" else member
+    return files
+
+
+def _script(wheel: UnpackedWheel, member: Member, python: Path) -> Member | Generated:
+    if member.size < _LARGEST_SCRIPT:
+        content = wheel.read(member)
+        return Generated(with_interpreter(content, python) if content.startswith(b"#!python") else content, True)
+    return member._replace(executable=True)
+
+
+def _unreserved(path: str, origin: str) -> str:
+    if RESERVED.match(path):
+        raise GpulockError(f"{origin} would replace the environment's own `{path}`")
+    return path
+
+
+def _record(files: Mapping[str, Member | Generated], site: str, own_path: str) -> bytes:
+    text = io.StringIO()
+    prefix, to_root = f"{site}/", "../" * (site.count("/") + 1)
+    rows = [
+        (path[len(prefix) :] if path.startswith(prefix) else to_root + path, file.digest, file.size)
+        for path, file in files.items()
+    ]
+    csv.writer(text, lineterminator="\n").writerows([*rows, (own_path, "", "")])
+    return text.getvalue().encode()
+
+
+def settle_overlaps(packages: Iterable[Contents], reporter: Reporter) -> list[Contents]:
+    """Give each path one writer: the package whose name sorts first, so that the order of installing never matters."""
+    owners: dict[str, Contents] = {}
+    settled = []
+    for package in sorted(packages, key=lambda package: package.name.lower()):
+        shared = package.files.keys() & owners.keys()
+        differing: dict[str, list[str]] = {}
+        for path in sorted(shared):
+            if owners[path].files[path].digest != package.files[path].digest:
+                differing.setdefault(owners[path].name, []).append(path)
+        for winner, paths in differing.items():
+            more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+            reporter.warn(f"{winner} and {package.name} differ in `{paths[0]}`{more}; the files of {winner} are used")
+        files = {path: file for path, file in package.files.items() if path not in shared} if shared else package.files
+        owners.update(dict.fromkeys(files, package))
+        settled.append(Contents(package.name, package.wheel, files))
+    return settled
+
+
+def write_contents(packages: Sequence[Contents], folder: Path, reporter: Reporter) -> None:
+    """Write packages that don't overlap into a folder that is ours alone."""
+    placer = Placer(reporter)
+
+    def write(package: Contents) -> None:
+        try:
+            _make_folders(folder, {path.rpartition("/")[0] for path in package.files})
+            files = [(file, f"{folder}/{path}") for path, file in package.files.items()]
+            placer.place(package.wheel, [(file, path) for file, path in files if isinstance(file, Member)])
+            for file, path in files:
+                if isinstance(file, Generated):
+                    write_new(path, file.content, file.executable)
+        except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
+            clash = os.path.relpath(error.filename, folder)
+            raise GpulockError(f"can't install {package.name}: `{clash}` would be both a file and a folder") from error
+
+    with ThreadPoolExecutor(min(processors(), 4)) as workers:
+        list(workers.map(write, sorted(packages, key=lambda package: -len(package.files))))
+
+
+def _make_folders(root: Path, folders: set[str]) -> None:
+    for folder in list(folders):
+        while (folder := posixpath.dirname(folder)) and folder not in folders:
+            folders.add(folder)
+    for folder in sorted(folders):
+        try:
+            os.mkdir(f"{root}/{folder}")
+        except FileExistsError:
+            if not os.path.isdir(f"{root}/{folder}"):
+                raise

@@ -1,0 +1,21 @@
+"""A throw-away environment, as for a build: no journal, no lock, and nothing is ever removed from it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpulock.environment.contents import settle_overlaps, wheel_contents, write_contents
+from gpulock.environment.create import create_virtualenv, python_version
+from gpulock.environment.layout import Layout
+from gpulock.progress import Reporter
+from gpulock.store.wheels import UnpackedWheel
+
+
+def make_environment(folder: Path, interpreter: Path, wheels: Sequence[UnpackedWheel]) -> Path:
+    """Make a virtualenv that holds exactly `wheels`, and return its Python."""
+    layout = Layout(folder.absolute(), python_version(interpreter))
+    create_virtualenv(layout.root, interpreter, layout.version, prompt="build")
+    quiet = Reporter()
+    write_contents(settle_overlaps((wheel_contents(wheel, layout) for wheel in wheels), quiet), layout.root, quiet)
+    return layout.python

@@ -1,0 +1,123 @@
+"""Unpacking source archives, and the limits on any archive."""
+
+from __future__ import annotations
+
+import lzma
+import os
+import posixpath
+import shutil
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO
+
+from gpulock.errors import GpulockError
+from gpulock.progress import format_size
+from gpulock.store.disk import CHUNK
+from gpulock.store.paths import UnsafePath, inside, normalised
+
+MAX_UNPACKED_BYTES = 32 * 10**9
+MAX_MEMBERS = 500_000
+MAX_EXPANSION = 100  # times the archive's own size, for those that unpack to more than...
+_ALWAYS_ALLOWED_BYTES = 500 * 10**6
+DAMAGE = (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, NotImplementedError, UnicodeError)
+
+
+class BadArchive(GpulockError):
+    def __init__(self, name: str, problem: object) -> None:
+        super().__init__(f"can't unpack {name}: {problem}")
+
+
+def check_limits(name: str, packed: int, unpacked: int, members: int) -> None:
+    if members > MAX_MEMBERS:
+        raise BadArchive(name, f"it holds more than the limit of {MAX_MEMBERS:,} files")
+    limit = min(MAX_UNPACKED_BYTES, max(_ALWAYS_ALLOWED_BYTES, packed * MAX_EXPANSION))
+    if unpacked > limit:
+        raise BadArchive(name, f"it unpacks to more than {format_size(limit)}, the limit for an archive of its size")
+
+
+def zip_members(archive: zipfile.ZipFile, name: str, packed: int) -> dict[str, zipfile.ZipInfo]:
+    """The files by their checked paths, in the archive's order."""
+    members: dict[str, zipfile.ZipInfo] = {}
+    for info in sorted(archive.infolist(), key=lambda info: info.header_offset):
+        if info.filename.endswith("/"):
+            continue
+        if info.flag_bits & 1:
+            raise BadArchive(name, "it is encrypted")
+        first = members.setdefault(normalised(info.filename, name), info)
+        if (first.CRC, first.file_size) != (info.CRC, info.file_size):
+            raise BadArchive(name, f"it holds two different files named `{info.filename}`")
+    check_limits(name, packed, sum(info.file_size for info in members.values()), len(members))
+    return members
+
+
+def extract(archive: Path, name: str, destination: Path) -> None:
+    """Unpack the tar or zip file that is known as `name`. Only files, folders and links that stay inside are made."""
+    destination.mkdir(parents=True, exist_ok=True)
+    try:
+        if name.lower().endswith((".zip", ".whl")):
+            _extract_zip(archive, name, destination)
+        else:
+            _extract_tar(archive, name, destination)
+    except (*DAMAGE, FileExistsError, IsADirectoryError, NotADirectoryError) as error:
+        raise BadArchive(name, str(error).partition("\n")[0].rstrip(":")) from error
+
+
+def _extract_zip(archive: Path, name: str, destination: Path) -> None:
+    with zipfile.ZipFile(archive) as opened:
+        for path, info in zip_members(opened, name, archive.stat().st_size).items():
+            with opened.open(info) as content:
+                _write(content, inside(destination, path, name), info.external_attr >> 16)
+
+
+def _extract_tar(archive: Path, name: str, destination: Path) -> None:
+    packed, unpacked = archive.stat().st_size, 0
+    links = []
+    with tarfile.open(archive) as opened:
+        for number, member in enumerate(opened, 1):
+            unpacked += member.size
+            check_limits(name, packed, unpacked, number)
+            if member.isdir() and posixpath.normpath(member.name) == ".":
+                continue
+            path = inside(destination, member.name, name)
+            if member.isdir():
+                path.mkdir(parents=True, exist_ok=True)
+            elif member.issym() or member.islnk():
+                links.append(member)
+            elif member.isfile() and (content := opened.extractfile(member)):
+                _write(content, path, member.mode)
+                # make and autotools go by these times. Wheels can't hold one from before 1980.
+                os.utime(path, (min(max(member.mtime, 315_619_200), 2**32),) * 2)
+    _make_links(links, name, destination)
+
+
+def _make_links(links: Iterable[tarfile.TarInfo], name: str, destination: Path) -> None:
+    """Links come last, so that no file is written through one."""
+    made = {}
+    for member in sorted(links, key=lambda member: member.issym()):
+        path = inside(destination, member.name, name)
+        base = posixpath.dirname(member.name) if member.issym() else ""
+        pointed = posixpath.join(base, member.linkname)
+        target = destination if posixpath.normpath(pointed) == "." else inside(destination, pointed, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if member.islnk():
+            if not target.is_file():
+                raise BadArchive(name, f"`{member.name}` is a link to a file that it doesn't hold")
+            os.link(target, path)
+        elif os.name != "nt":
+            path.symlink_to(member.linkname)
+            made[path] = member.name
+        elif target.is_file():  # making a link needs a privilege on Windows
+            shutil.copy2(target, path)
+    for path, member_name in made.items():  # links that are each harmless can lead out together
+        if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(destination)):
+            path.unlink()
+            raise UnsafePath(member_name, name)
+
+
+def _write(content: IO[bytes], path: Path, mode: int) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "wb", opener=lambda path, flags: os.open(path, flags, 0o777 if mode & 0o111 else 0o666)) as file:
+        shutil.copyfileobj(content, file, CHUNK)

@@ -1,0 +1,60 @@
+"""Free space, full disks, and removing trees."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from gpulock.errors import GpulockError
+from gpulock.progress import format_size
+
+CHUNK = 1 << 18
+_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_REFUSED = {errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR}
+
+
+@contextmanager
+def explain_disk_errors(folder: Path, hint: str) -> Iterator[None]:
+    """Name the folder that is full or read-only. `hint` names the setting that moves it."""
+    try:
+        yield
+    except OSError as error:
+        is_here = Path(str(error.filename)).is_relative_to(folder)
+        if error.errno in _FULL or (error.errno in _REFUSED and is_here):
+            raise GpulockError(f"can't write in {folder}: {error.strerror}", hints=[hint]) from error
+        raise
+
+
+def require_space(folder: Path, size: int, hint: str) -> None:
+    """Fail before long work that can't fit. Quotas are not seen here, only when a write fails."""
+    usage = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists()))
+    if usage.total and usage.free < size:  # some FUSE mounts report no sizes at all
+        message = f"{folder} needs {format_size(size)} more, and its disk has {format_size(usage.free)} free"
+        raise GpulockError(message, hints=[hint])
+
+
+def remove_tree(folder: Path) -> None:
+    """Remove as much as can be, read-only parts included. Links are never followed."""
+    shutil.rmtree(folder, ignore_errors=True)
+    if not folder.is_dir() or folder.is_symlink():
+        return
+    for parent, folders, files in os.walk(folder):
+        for path in (Path(parent, name) for name in (folders + files if os.name == "nt" else folders)):
+            with suppress(OSError):
+                if not path.is_symlink():
+                    path.chmod(stat.S_IRWXU)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        while chunk := file.read(CHUNK):
+            digest.update(chunk)
+    return digest.hexdigest()

@@ -1,0 +1,96 @@
+"""Putting a cached wheel's files somewhere: by reflink, else by hard link for large binaries, else by copy.
+
+Nothing is a symbolic link into the cache, so cleaning the cache breaks nothing.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from gpulock.errors import GpulockError
+from gpulock.progress import Reporter
+from gpulock.store.disk import CHUNK
+from gpulock.store.wheels import LARGE, Member, UnpackedWheel
+
+_FICLONE = 0x40049409
+_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+
+
+class Placer:
+    """Remembers what the file system refused, so that it is neither tried nor reported again."""
+
+    def __init__(self, reporter: Reporter | None = None) -> None:
+        self._reporter = reporter or Reporter()
+        self._can_reflink = sys.platform == "linux"
+        self._told: dict[str, object] = {}
+
+    def place(self, wheel: UnpackedWheel, files: Iterable[tuple[Member, str]]) -> None:
+        """Give each member its destination, whose folder must exist."""
+        with wheel.pack.open("rb", buffering=CHUNK) as pack:
+            for member, destination in files:
+                if member.size >= LARGE:
+                    self.place_file(wheel.large_file(member), destination, member.executable)
+                    continue
+                pack.seek(member.place)
+                if len(content := pack.read(member.size)) != member.size:
+                    raise GpulockError(f"{wheel.pack} changed while it was being read", hints=["try again"])
+                write_new(destination, content, member.executable)
+
+    def place_file(self, source: Path, destination: str, executable: bool) -> None:
+        if self._reflink(source, destination, executable) or (_is_binary(source) and self._link(source, destination)):
+            return
+        write_new(destination, b"", executable)
+        shutil.copyfile(source, destination)
+
+    def _reflink(self, source: Path, destination: str, executable: bool) -> bool:
+        if sys.platform != "linux" or not self._can_reflink:
+            return False
+        import fcntl
+
+        with source.open("rb") as original:
+            clone = os.open(destination, _NEW_FILE, 0o777 if executable else 0o666)
+            try:
+                fcntl.ioctl(clone, _FICLONE, original.fileno())
+            except OSError:
+                self._can_reflink = False
+                os.unlink(destination)
+                return False
+            finally:
+                os.close(clone)
+        return True
+
+    def _link(self, source: Path, destination: str) -> bool:
+        try:
+            os.link(source, destination)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.EEXIST):
+                raise
+            if self._told.setdefault("copying", error) is error:
+                self._reporter.info(f"Copying large files, since they can't be linked from the cache: {error.strerror}")
+            return False
+        return True
+
+
+def write_new(path: str, content: bytes, executable: bool = False) -> None:
+    """With as few system calls as can be: this runs for every file of an environment."""
+    try:
+        descriptor = os.open(path, _NEW_FILE, 0o777 if executable else 0o666)
+    except FileExistsError:  # the file system ignores case, and the wheel has two spellings
+        os.unlink(path)
+        descriptor = os.open(path, _NEW_FILE, 0o777 if executable else 0o666)
+    try:
+        while content:
+            content = content[os.write(descriptor, content) :]
+    finally:
+        os.close(descriptor)
+
+
+def _is_binary(path: Path) -> bool:
+    """Text is what people edit in place, so it is never shared."""
+    with path.open("rb", buffering=0) as file:
+        return b"\0" in file.read(4096)
