@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from gpulock.hardware.gpus import Gpu
 from gpulock.hardware.machine import PLATFORMS, Machine
 from gpulock.hardware.tables import numbers
 from gpulock.probe.gpus import Device
-from gpulock.probe.survey import survey
+from gpulock.probe.survey import survey, survey_site
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,11 @@ class Probe:
 
 def probe_machine(environ: Mapping[str, str] | None = None) -> Probe:
     return read_survey(survey(os.environ if environ is None else environ))
+
+
+def probe_site(modules: Sequence[str] = ()) -> Probe:
+    """This machine as `target add` records it: with the modules loaded, and with the site's wheelhouses."""
+    return read_survey(survey_site(modules, os.environ))
 
 
 def read_survey(facts: Mapping[str, Any]) -> Probe:

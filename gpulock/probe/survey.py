@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpulock.probe import system
 from gpulock.probe.gpus import find_gpus
+from gpulock.probe.modules import load_modules
 from gpulock.probe.toolkits import find_cudnn, find_toolkit
+from gpulock.probe.wheelhouses import accepts_manylinux, find_wheelhouses
 
 
 def survey(environ: Mapping[str, str]) -> dict[str, Any]:
@@ -32,3 +34,9 @@ def survey(environ: Mapping[str, str]) -> dict[str, Any]:
         "compiler": system.find_compiler(environ),
         "notes": notes,
     }
+
+
+def survey_site(modules: Sequence[str], environ: Mapping[str, str]) -> dict[str, Any]:
+    """With modules loaded, and with pip's site settings, which may reach a lock only through the manifest."""
+    environ = load_modules(modules, environ)
+    return dict(survey(environ), wheelhouse=find_wheelhouses(environ), manylinux=accepts_manylinux(environ))

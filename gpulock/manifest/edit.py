@@ -1,0 +1,163 @@
+"""Changing a manifest, in gpulock.toml or pyproject.toml, as its author would."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from gpulock.documents import parse_toml, read_text, write_text
+from gpulock.errors import GpulockError, UsageError, did_you_mean
+from gpulock.manifest.layout import Keys, TomlText
+from gpulock.manifest.model import EXTRA_PREFIX, MAIN_GROUP, Dependency, Manifest
+from gpulock.manifest.read import parse_manifest
+from gpulock.manifest.requirements import parse_dependency
+
+
+class ManifestEditor:
+    """Edits are made in memory, and reach the file only with `save`. The file need not exist yet."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._toml = TomlText(read_text(path) if path.exists() else "")
+        self._original = self._bytes()
+        self._is_pyproject = path.name == "pyproject.toml"
+        self._own: Keys = ("tool", "gpulock") if self._is_pyproject else ()
+        parse_toml(self._toml.text, path)
+
+    def text(self) -> str:
+        return self._toml.text
+
+    def manifest(self) -> Manifest:
+        return parse_manifest(self.text(), self.path)
+
+    def save(self) -> None:
+        """Keeps the file's line ends and BOM. UTF-16 becomes UTF-8."""
+        self.manifest()
+        if self._bytes() != self._original:
+            raise GpulockError(f"{self.path} was changed by something else meanwhile", hints=["run the command again"])
+        plain = self._original.replace(b"\0", b"")
+        line_end = "\r\n" if 2 * plain.count(b"\r\n") > plain.count(b"\n") else "\n"
+        bom = "\ufeff" if self._original.startswith(codecs.BOM_UTF8) else ""
+        write_text(self.path, bom + self.text().replace("\n", line_end))
+        self._original = self._bytes()
+
+    def start(self) -> None:
+        """Make the file a manifest."""
+        if not self._is_pyproject:
+            self.set(("dependencies",), [])
+        elif self._toml.get(self._own) is None:
+            self._toml.add_table(self._own, {})
+
+    def set(self, keys: Keys, value: object) -> None:
+        """One of gpulock's own keys, such as `("indexes", "lab")`."""
+        self._toml.set((*self._own, *keys), value)
+
+    def set_package(self, name: str, key: str, value: object) -> None:
+        self._toml.set((*self._named((*self._own, "packages"), name), key), value)
+
+    def add_dependency(self, line: str, group: str = MAIN_GROUP) -> None:
+        """Replace the group's line for the same package and marker, or append. A bare name changes no line."""
+        new = parse_dependency(line)
+        requirement = (line.rpartition(",")[0] if new.backend else line).strip()
+        place, position, backend = self._place_for(new, group), None, new.backend
+        for keys, number, text in self._lines(group, new.name):
+            old = parse_dependency(text)
+            if old.requirement.marker == new.requirement.marker:
+                backend = backend or old.backend
+                if canonicalize_name(requirement) == new.name:
+                    requirement, place = (text.rpartition(",")[0] if old.backend else text), keys
+                if keys == place or not _is_local(new):
+                    place, position = keys, number
+                else:
+                    self._toml.delete_item(keys, number)
+                break
+        if backend and self._is_pyproject:
+            self.set_package(new.name, "backend", backend)
+        suffix = f", backend={backend}" if backend and not self._is_pyproject else ""
+        self._toml.set_item(place, position, requirement + suffix)
+
+    def remove_dependency(self, name: str, group: str | None = None) -> None:
+        """With no group named: from the main list, or else from the one group that has it."""
+        name, manifest = canonicalize_name(name), self.manifest()
+        holders = [each for each in manifest.groups if any(self._lines(each, name))]
+        if group is None and MAIN_GROUP not in holders and len(holders) > 1:
+            hint = "choose with " + " or ".join(map(_option_for, holders))
+            raise UsageError(f"`{name}` is in several groups", hints=[hint])
+        group = group or next(iter(holders), MAIN_GROUP)
+        if group not in holders:
+            hints = [f"it is under {_option_for(each)}" for each in holders]
+            hints = hints or did_you_mean(name, {line.name for line in manifest.dependencies})
+            where = "the manifest's requirements" if not holders else f"`{group}`"
+            raise UsageError(f"`{name}` is not in {where}", hints=hints)
+        for keys, number, _ in reversed(list(self._lines(group, name))):
+            self._toml.delete_item(keys, number)
+        if holders == [group]:
+            self._forget_package(name)
+
+    def add_target(self, name: str, keys: Mapping[str, object]) -> None:
+        self._toml.add_table((*self._own, "targets", name), keys)
+
+    def remove_target(self, name: str) -> None:
+        if name not in (targets := self._toml.get((*self._own, "targets")) or {}):
+            raise UsageError(f"the manifest has no target `{name}`", hints=did_you_mean(name, targets))
+        self._delete((*self._own, "targets", name))
+
+    def _forget_package(self, name: str) -> None:
+        """Drop the settings that described its line. The others, such as its index, hold if something else needs it."""
+        table = self._named((*self._own, "packages"), name)
+        present = set(self._toml.get(table) or ())
+        of_line = present & {"backend", "editable"}
+        for keys in [table] if present and present == of_line else [(*table, key) for key in of_line]:
+            self._delete(keys)
+
+    def _delete(self, keys: Keys) -> None:
+        self._toml.delete(keys)
+        if self._toml.get(self._own) is None:  # that was the only sign that this pyproject.toml is a manifest
+            self.start()
+
+    def _lists(self, group: str) -> list[Keys]:
+        """Where a group's lines may be: the standard place first, gpulock's own last."""
+        if group.startswith(EXTRA_PREFIX):
+            if not self._is_pyproject or self._toml.get(("project",)) is None:
+                raise UsageError("extras belong to the [project] of a pyproject.toml", hints=["use `--group NAME`"])
+            return [self._named(("project", "optional-dependencies"), group.removeprefix(EXTRA_PREFIX))]
+        if group == MAIN_GROUP:
+            project = self._toml.get(("project",)) if self._is_pyproject else None
+            is_static = project is not None and "dependencies" not in project.get("dynamic", ())
+            return [*([("project", "dependencies")] if is_static else []), (*self._own, "dependencies")]
+        standard = [self._named(("dependency-groups",), group)] if self._is_pyproject else []
+        return [*standard, self._named((*self._own, "groups"), group)]
+
+    def _place_for(self, dependency: Dependency, group: str) -> Keys:
+        """Other tools reject a relative path, so it stays out of the standard lists."""
+        lists = self._lists(group)
+        if _is_local(dependency):
+            return lists[-1]
+        existing = [keys for keys in lists if self._toml.get(keys) is not None]
+        return lists[0] if group == MAIN_GROUP or not existing else existing[0]
+
+    def _lines(self, group: str, name: str) -> Iterator[tuple[Keys, int, str]]:
+        for keys in self._lists(group):
+            items = self._toml.get(keys) or []
+            for number, item in enumerate(items if isinstance(items, list) else [items]):
+                if isinstance(item, str) and parse_dependency(item).name == name:
+                    yield keys, number, item
+
+    def _named(self, parent: Keys, name: str) -> Keys:
+        """The key as the user spelled it, if it is there."""
+        spellings = (key for key in self._toml.get(parent) or () if canonicalize_name(key) == canonicalize_name(name))
+        return (*parent, next(spellings, name))
+
+    def _bytes(self) -> bytes:
+        return self.path.read_bytes() if self.path.exists() else b""
+
+
+def _is_local(dependency: Dependency) -> bool:
+    return dependency.requirement.url is not None and "://" not in dependency.requirement.url
+
+
+def _option_for(group: str) -> str:
+    return f"`--extra {group.removeprefix(EXTRA_PREFIX)}`" if group.startswith(EXTRA_PREFIX) else f"`--group {group}`"
