@@ -26,6 +26,7 @@ class IndexFile:
     yanked: str | None = None  # the reason, which may be empty; None if not yanked
     uploaded: datetime | None = None
     has_metadata_file: bool = False
+    metadata_sha256: str | None = None  # of that metadata file, never of the archive
 
     @property
     def is_wheel(self) -> bool:

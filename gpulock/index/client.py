@@ -1,0 +1,218 @@
+"""The indexes of one project, as the solver and the installer see them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime, timezone
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from gpulock.errors import GpulockError
+from gpulock.index.addresses import (
+    Remote,
+    check_address,
+    default_address,
+    index_remote,
+    is_local,
+    local_path,
+    split_credentials,
+)
+from gpulock.index.downloads import Archive, Downloads, Wanted, WrongFile
+from gpulock.index.inspection import Inspector, check_version
+from gpulock.index.listing import Row, index_files, possible_projects
+from gpulock.index.model import IndexFile, IndexUnreachable, Metadata
+from gpulock.index.pages import Pages, folder_rows
+from gpulock.index.records import Once
+from gpulock.index.transport import Patience, Refused, Transport
+from gpulock.lockfile.model import DIRECT, WHEELHOUSE, LockedFile
+from gpulock.manifest.model import DEFAULT_INDEX
+from gpulock.progress import Advance, Reporter
+from gpulock.store.cache import Cache
+
+_PATIENCE = Patience()
+
+
+class Indexes:
+    """Safe to share between threads. Each question is asked once, however many threads want its answer.
+
+    With `refresh`, cached listings are checked with their index even if they are recent.
+    """
+
+    def __init__(
+        self,
+        addresses: Mapping[str, str],
+        cache: Cache,
+        reporter: Reporter,
+        *,
+        root: Path,
+        exclude_newer: datetime | None = None,
+        offline: bool = False,
+        refresh: bool = False,
+        patience: Patience = _PATIENCE,
+    ) -> None:
+        self.cache = cache
+        self.reporter = reporter
+        self.root = root
+        self.offline = offline or os.environ.get("GPULOCK_OFFLINE", "").lower() not in ("", "0", "false", "no")
+        self._addresses = dict(addresses)
+        self._vendors: set[str] = set()
+        self._cutoff = exclude_newer and exclude_newer.astimezone(timezone.utc).isoformat()
+        self._refresh = refresh
+        self._transport = Transport(reporter, self.offline, patience)
+        self._pages = Pages(self._transport, cache)
+        self._downloads = Downloads(self._transport, cache)
+        self.inspector = Inspector(self._downloads)
+        self._remotes: Once[Remote] = Once()
+        self._files: Once[tuple[IndexFile, ...]] = Once()
+        self._metadata: Once[Metadata] = Once()
+        self._locked: Once[LockedFile] = Once()
+        self._archives: Once[Archive] = Once()
+
+    def __enter__(self) -> Indexes:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Also makes transfers in other threads fail soon."""
+        self._transport.close()
+
+    def add_vendor(self, name: str, address: str) -> None:
+        """An index that a lock can do without. An address that was already given for this name stays."""
+        self._addresses.setdefault(name, address)
+        self._vendors.add(name)
+
+    def files(self, index: str, project: str) -> tuple[IndexFile, ...]:
+        """Empty if the index lacks the project; an outage raises IndexUnreachable."""
+        return self._files.get((index, project), lambda: self._list(self._remote(index), canonicalize_name(project)))
+
+    def wheelhouse_files(self, folders: Sequence[str | Path], project: str) -> tuple[IndexFile, ...]:
+        def scan() -> tuple[IndexFile, ...]:
+            present = [path for folder in folders if os.path.isdir(path := local_path(str(folder), self.root))]
+            if not present:
+                message = f"no wheelhouse folder is on this machine: {', '.join(map(str, folders))}"
+                raise IndexUnreachable(WHEELHOUSE, message, "lock this target on a machine that has one")
+            try:
+                return index_files(folder_rows(present, project), WHEELHOUSE, project)
+            except OSError as error:
+                raise IndexUnreachable(WHEELHOUSE, f"can't read {error.filename}: {error.strerror}") from error
+
+        project = canonicalize_name(project)
+        return self._files.get((tuple(folders), project), scan)
+
+    def metadata(self, file: IndexFile) -> Metadata:
+        """From this very file. No code is run: a source that only its backend can answer for has origin "unknown"."""
+
+        def read() -> Metadata:
+            metadata = self.inspector.metadata(self._remote(file.index), file)
+            check_version(file, metadata)
+            return metadata if metadata.version else replace(metadata, version=file.version)
+
+        return self._metadata.get(file, read)
+
+    def locked(self, file: IndexFile) -> LockedFile:
+        """The file with its size and hash, which are found out where its index gives none."""
+        return self._locked.get(file, lambda: self.inspector.locked(self._remote(file.index), file))
+
+    def download(
+        self,
+        file: LockedFile,
+        advance: Advance | None = None,
+        *,
+        url: str | None = None,
+        folders: Iterable[str | Path] = (),
+    ) -> Path:
+        """The verified archive: from the cache, else `folders`, else `url`, else its index."""
+        places = tuple(local_path(str(folder), self.root) for folder in folders)
+        path = self._archives.get((file, url, places), lambda: self._obtain(file, advance, url, places)).path
+        return path if path.exists() else self._obtain(file, advance, url, places).path
+
+    def _remote(self, index: str) -> Remote:
+        def find() -> Remote:
+            if index == DEFAULT_INDEX:
+                return index_remote(index, default_address(self._addresses.get(index)), self.root)
+            if index in self._addresses:
+                return index_remote(index, self._addresses[index], self.root, vendor=index in self._vendors)
+            if index in (WHEELHOUSE, DIRECT):
+                return Remote(index, "")
+            raise GpulockError(f"index `{index}` has no address", hints=["add it under [indexes] in the manifest"])
+
+        return self._remotes.get((index, index in self._vendors), find)
+
+    def _list(self, remote: Remote, project: str) -> tuple[IndexFile, ...]:
+        rows = self._pages.rows(remote, project, refresh=self._refresh, optional=remote.vendor)
+        if self._cutoff and not remote.vendor:  # a vendor's times are those of its storage, not of releases
+            if rows and not any(row[7] for row in rows):
+                self.reporter.warn(f"index `{remote.name}` gives no upload times, so exclude-newer can't apply to it")
+            rows = [row for row in rows if (row[7] or "") < self._cutoff]
+        return index_files(rows, remote.name, project)
+
+    def _obtain(self, file: LockedFile, advance: Advance | None, url: str | None, folders: Sequence[Path]) -> Archive:
+        if archive := self._downloads.cached(file.sha256):
+            return archive
+        wanted = Wanted(file.name, file.size, file.sha256)
+        if archive := self._from_folders(wanted, folders, advance):
+            return archive
+        if url and is_local(url):
+            return self._downloads.adopt(local_path(url, self.root), wanted, advance)
+        if url:
+            address, credentials = split_credentials(url)
+            check_address(address, f"the address of {file.name}")
+            return self._downloads.fetch(Remote(file.index, address, credentials), address, wanted, advance)
+        if file.index in (WHEELHOUSE, DIRECT):
+            where = ", ".join(map(str, folders)) or "any folder"
+            hint = "sync on a machine that has it, or bring it with `gpulock fetch` and `sync --from DIR`"
+            raise GpulockError(f"{file.name} is not in the cache or in {where}", hints=[hint])
+        return self._from_index(self._remote(file.index), wanted, advance)
+
+    def _from_folders(self, wanted: Wanted, folders: Sequence[Path], advance: Advance | None) -> Archive | None:
+        wrong = []
+        names = dict.fromkeys((wanted.name, wanted.name.rpartition("/")[2]))
+        for path in (folder / name for folder in folders for name in names):
+            if os.path.isfile(path):
+                try:
+                    return self._downloads.adopt(path, wanted, advance)
+                except WrongFile as error:
+                    wrong.append(error)
+        if wrong:
+            raise wrong[0]
+        return None
+
+    def _from_index(self, remote: Remote, wanted: Wanted, advance: Advance | None) -> Archive:
+        projects = possible_projects(wanted.name)
+        if self.offline and not is_local(remote.url):
+            hint = "sync once with the network, or bring the files with `gpulock fetch` and `sync --from DIR`"
+            raise IndexUnreachable(remote.name, f"{wanted.name} is not in the cache, and gpulock is offline", hint)
+        # The hash decides, so a listing of any age will do, as long as its link still works.
+        tried = _link(wanted, (row for project in projects for row in self._pages.cached(remote, project)))
+        if tried:
+            with suppress(Refused if tried.startswith(remote.url) else IndexUnreachable):
+                return self._downloads.fetch(remote, tried, wanted, advance)
+        forbidden = None
+        for project in projects:
+            try:
+                link = _link(wanted, self._pages.rows(remote, project, refresh=True))
+            except Refused as refusal:
+                if refusal.status != 403:  # which may only mean that the project is absent
+                    raise
+                forbidden = refusal
+            else:
+                if link:
+                    return self._downloads.fetch(remote, link, wanted, advance)
+        raise GpulockError(
+            f"index `{remote.name}` does not list {wanted.name}",
+            details=[forbidden.message] if forbidden else [],
+            hints=[
+                *(forbidden.hints if forbidden else ()),
+                f"if it was withdrawn, `gpulock lock -P {next(iter(projects), 'NAME')}` picks another",
+            ],
+        )
+
+
+def _link(wanted: Wanted, rows: Iterable[Row]) -> str | None:
+    return next((row[2] for row in rows if row[0] == wanted.name), None)

@@ -1,0 +1,187 @@
+"""Getting archives into the cache. Nothing is published under a hash that its bytes were not seen to have."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
+
+from gpulock.errors import GpulockError
+from gpulock.index.addresses import Remote, is_local, local_path, shown
+from gpulock.index.ranges import IDENTITY, content_range, is_encoded
+from gpulock.index.records import cache_failure
+from gpulock.index.transport import Retry, Transport
+from gpulock.progress import Advance
+from gpulock.store.cache import Cache
+
+if TYPE_CHECKING:
+    import httpx
+
+MAX_UNKNOWN_BYTES = 32 << 30  # for a file whose size nobody stated
+
+
+@dataclass(frozen=True)
+class Wanted:
+    name: str
+    size: int | None
+    sha256: str | None
+    says: str = "the lockfile"  # who stated the size and the hash
+
+
+@dataclass(frozen=True)
+class Archive:
+    path: Path
+    size: int
+    sha256: str
+
+
+class WrongFile(GpulockError):
+    """The whole file arrived, and it is not the one that was wanted."""
+
+    def __init__(self, wanted: Wanted, source: str, fact: str, expected: object, found: object) -> None:
+        super().__init__(
+            f"{wanted.name} does not have the {fact} that {wanted.says} gives",
+            details=[f"expected {expected}", f"found    {found}", f"in       {source}"],
+            hints=[
+                "the file was replaced or damaged there, or altered on the way; it was not used",
+                "if you trust the new file, lock it again with `gpulock lock -P NAME`",
+            ],
+        )
+
+
+class Downloads:
+    def __init__(self, transport: Transport, cache: Cache) -> None:
+        self.transport = transport
+        self.cache = cache
+        self._verified: set[str] = set()
+
+    def cached(self, sha256: str) -> Archive | None:
+        """The cache's copy, hashed again once in each run. A damaged one is dropped."""
+        try:
+            path = self.cache.archive(sha256)
+            if sha256 not in self._verified and hash_file(path) != sha256:
+                self.transport.reporter.detail(f"Dropping the damaged cache entry {path}")
+                path.unlink()
+                return None
+            archive = Archive(path, path.stat().st_size, sha256)
+        except OSError:
+            return None
+        self._verified.add(sha256)
+        return archive
+
+    def fetch(self, remote: Remote, url: str, wanted: Wanted, advance: Advance | None = None) -> Archive:
+        if is_local(url):
+            return self.adopt(local_path(url), wanted, advance)
+        with self._staged() as path:
+            with path.open("wb") as file:
+                transfer = _Transfer(self.transport, file, wanted, shown(url), advance)
+                self.transport.get(remote, url, transfer.consume, transfer.headers, progress=lambda: transfer.size)
+            return self._publish(path, wanted, shown(url), transfer.digest.hexdigest)
+
+    def adopt(self, source: Path, wanted: Wanted, advance: Advance | None = None) -> Archive:
+        """Take a file from a folder. A link is safe: if the original changes later, `cached` notices."""
+        try:
+            source.open("rb").close()
+        except OSError as error:
+            raise GpulockError(f"can't read {source}: {error.strerror}") from error
+        with self._staged() as path:
+            try:
+                os.link(source.resolve(), path)
+            except OSError:
+                shutil.copyfile(source, path)
+            return self._publish(path, wanted, str(source), lambda: hash_file(path, advance))
+
+    @contextmanager
+    def _staged(self) -> Iterator[Path]:
+        try:
+            with self.cache.staging() as folder:
+                yield folder / "download"
+        except OSError as error:
+            raise cache_failure(self.cache.root, error) from error
+
+    def _publish(self, path: Path, wanted: Wanted, source: str, find_hash: Callable[[], str]) -> Archive:
+        size = path.stat().st_size
+        if wanted.size not in (None, size):
+            raise WrongFile(wanted, source, "size", f"{wanted.size} bytes", f"{size} bytes")
+        if wanted.sha256 not in (None, sha256 := find_hash()):
+            raise WrongFile(wanted, source, "sha256 hash", wanted.sha256, sha256)
+        try:
+            path.replace(self.cache.archive(sha256))
+        except PermissionError:
+            if not self.cached(sha256):  # on Windows, another process may be reading its own copy
+                raise
+        self._verified.add(sha256)
+        return Archive(self.cache.archive(sha256), size, sha256)
+
+
+class _Transfer:
+    """One download over as many requests as it takes, hashed as it arrives."""
+
+    def __init__(self, transport: Transport, file: IO[bytes], wanted: Wanted, source: str, advance: Advance | None):
+        self.transport, self.file, self.wanted, self.source, self.advance = transport, file, wanted, source, advance
+        self.size = self.reported = 0
+        self.digest = hashlib.sha256()
+        self.validator: str | None = None
+        self.resumable = True
+
+    def headers(self) -> dict[str, str]:
+        if not (self.size and self.resumable):
+            return IDENTITY
+        return {**IDENTITY, "Range": f"bytes={self.size}-"} | ({"If-Range": self.validator} if self.validator else {})
+
+    def consume(self, response: httpx.Response) -> None:
+        total = self._begin(response)
+        if total is not None and self.wanted.size not in (None, total):
+            raise WrongFile(self.wanted, self.source, "size", f"{self.wanted.size} bytes", f"{total} bytes")
+        total = self.wanted.size or total
+        limit = total or MAX_UNKNOWN_BYTES
+        # Some servers label a .tar.gz as gzip-encoded: there, the bytes as sent are the file.
+        for chunk in self.transport.chunks(response, raw=self.wanted.name.endswith("gz") or not is_encoded(response)):
+            if self.size + len(chunk) > limit:
+                raise WrongFile(self.wanted, self.source, "size", f"at most {limit} bytes", "more")
+            self.file.write(chunk)
+            self.digest.update(chunk)
+            self.size += len(chunk)
+            if self.advance and (self.size - self.reported >= 1 << 20):
+                self._report()
+        self._report()
+        if total is not None and self.size < total:
+            raise Retry(f"the download was cut at {self.size} of {total} bytes")
+
+    def _begin(self, response: httpx.Response) -> int | None:
+        """Continue or start afresh, as the answer says. Gives the file's size, if the server states it."""
+        if response.status_code != 200:
+            part = content_range(response)
+            if part is None or part[0] != self.size or is_encoded(response):
+                self.resumable = False
+                raise Retry("the server resumed the download at the wrong place")
+            return part[1]
+        self.file.seek(0)
+        self.file.truncate()
+        self.size, self.digest = 0, hashlib.sha256()
+        etag = response.headers.get("etag")
+        self.validator = etag if etag and not etag.startswith("W/") else response.headers.get("last-modified")
+        # With neither a validator nor a hash, parts of two different files could be joined unnoticed.
+        self.resumable &= bool(self.validator or self.wanted.sha256) and not is_encoded(response)
+        length = response.headers.get("content-length", "")
+        return int(length) if length.isdecimal() and not is_encoded(response) else None
+
+    def _report(self) -> None:
+        if self.advance and self.size > self.reported:
+            self.advance(self.size - self.reported)
+            self.reported = self.size
+
+
+def hash_file(path: Path, advance: Advance | None = None) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+            if advance:
+                advance(len(chunk))
+    return digest.hexdigest()

@@ -1,0 +1,126 @@
+"""Core metadata: METADATA and PKG-INFO as plain fields, which the cache keeps, and those fields as `Metadata`."""
+
+from __future__ import annotations
+
+import re
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, TypedDict
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from gpulock.index.legacy import lenient_requirement, repair_specifiers
+from gpulock.index.model import Metadata, UnusableMetadata
+from gpulock.manifest.requirements import without_credentials
+
+MAX_METADATA_BYTES = 16 << 20
+
+_HEADER = re.compile(r"^([\w-]+):(.*(?:\n[ \t].*)*)", re.MULTILINE)
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, OverflowError)
+
+
+class Fields(TypedDict):
+    name: str
+    version: str | None
+    requires: list[str]
+    extras: list[str]
+    requires_python: str | None
+    build_requires: list[str]
+    origin: str
+
+
+def parse_metadata(text: bytes, origin: str) -> Metadata:
+    return from_fields(header_fields(parse_headers(text), origin))
+
+
+def parse_headers(text: bytes) -> dict[str, list[str]]:
+    """Values by lower-case name. The description after the headers, often most of the file, is never parsed."""
+    head = text.replace(b"\r\n", b"\n").lstrip().partition(b"\n\n")[0].decode("utf-8-sig", errors="replace")
+    headers = defaultdict(list)
+    for name, value in _HEADER.findall(head):
+        if value := " ".join(value.split()):
+            headers[name.lower()].append(value)
+    return dict(headers)
+
+
+def header_fields(headers: dict[str, list[str]], origin: str) -> Fields:
+    if "name" not in headers or "version" not in headers:
+        raise UnusableMetadata("its metadata has no name or no version")
+    return Fields(
+        name=headers["name"][0],
+        version=headers["version"][0],
+        requires=headers.get("requires-dist", []),
+        extras=headers.get("provides-extra", []),
+        requires_python=next(iter(headers.get("requires-python", [])), None),
+        build_requires=[],
+        origin=origin,
+    )
+
+
+def from_fields(fields: Fields) -> Metadata:
+    try:
+        version = None if fields["version"] is None else Version(fields["version"])
+    except ValueError:
+        raise UnusableMetadata(f"its metadata has the invalid version `{fields['version']}`") from None
+    return Metadata(
+        name=canonicalize_name(fields["name"]),
+        version=version,
+        requires=_requirements(fields["requires"], only_a_guess=fields["origin"] == "unknown"),
+        extras=frozenset(map(canonicalize_name, fields["extras"])),
+        requires_python=repair_specifiers(fields["requires_python"] or ""),
+        build_requires=_requirements(fields["build_requires"]),
+        origin=fields["origin"],
+    )
+
+
+def wheel_fields(wheel: Path | IO[bytes], project: str) -> Fields:
+    with reading_archive(), zipfile.ZipFile(wheel) as archive:
+        found = [
+            member
+            for member in archive.infolist()
+            if member.filename.endswith(".dist-info/METADATA") and member.filename.count("/") == 1
+            if f"{canonicalize_name(member.filename.partition('/')[0])}-".startswith(f"{project}-")
+        ]
+        if len(found) != 1:
+            raise UnusableMetadata(f"it has {'more than one' if found else 'no'} METADATA file for {project}")
+        with archive.open(found[0]) as file:
+            return header_fields(parse_headers(read_limited(file)), "wheel")
+
+
+def read_limited(file: IO[bytes]) -> bytes:
+    parts, size = [], 0
+    while part := file.read(1 << 20):
+        parts.append(part)
+        if (size := size + len(part)) > MAX_METADATA_BYTES:
+            raise too_large()
+    return b"".join(parts)
+
+
+def too_large() -> UnusableMetadata:
+    return UnusableMetadata(f"its metadata is larger than the limit of {MAX_METADATA_BYTES >> 20} MiB")
+
+
+@contextmanager
+def reading_archive(*more: type[Exception]) -> Iterator[None]:
+    """Turns the many ways in which the standard library rejects a damaged archive into one."""
+    damage = (*_DAMAGE, *more)
+    try:
+        yield
+    except damage as error:
+        raise UnusableMetadata(f"it is not a readable archive ({error})") from error
+
+
+def _requirements(lines: Iterable[str], only_a_guess: bool = False) -> tuple[Requirement, ...]:
+    requirements = []
+    for line in lines:
+        if requirement := lenient_requirement(line):
+            requirements.append(requirement)
+        elif not only_a_guess:
+            raise UnusableMetadata(f"its metadata has the invalid requirement `{without_credentials(line)[:200]}`")
+    return tuple(requirements)
