@@ -1,0 +1,1 @@
+"""What the tests share: tiny real packages, a loopback index, and the real command."""
