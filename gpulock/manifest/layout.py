@@ -41,7 +41,7 @@ class TomlText:
         document = tomlkit.parse(self.text)
         array: Array = _descend(document, keys)
         if position is not None:
-            array[position] = _item(value)
+            array[position] = array[position] if existing[position] == value else _item(value)
         elif "\n" in array.as_string() and not array:
             array.add_line(_item(value))
             array.add_line(indent="")
