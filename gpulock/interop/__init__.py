@@ -1,0 +1,1 @@
+"""Importing other tools' files as a manifest, and exporting a lock in their formats."""

@@ -1,0 +1,28 @@
+"""The tables in data/: what import knows about packages, indexes and Python releases."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import tomli
+
+Row = dict[str, Any]
+
+
+@cache
+def load(name: str) -> dict[str, Any]:
+    return tomli.loads((Path(__file__).parent / "data" / f"{name}.toml").read_text(encoding="utf-8"))
+
+
+def matches(patterns: list[str], text: str) -> bool:
+    """Each pattern is a regular expression for the whole text."""
+    return re.fullmatch("|".join(patterns), text, re.IGNORECASE) is not None
+
+
+def find(table: str, section: str, name: str) -> Row | None:
+    """The section's first row whose `names` cover the name, and whose `except` does not."""
+    rows: list[Row] = load(table)[section]
+    return next((row for row in rows if matches(row["names"], name) and name not in row.get("except", ())), None)

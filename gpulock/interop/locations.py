@@ -1,0 +1,206 @@
+"""Requirements that name a folder, an archive or a git repository, in any of pip's spellings."""
+
+from __future__ import annotations
+
+import ast
+import configparser
+import re
+import warnings
+from contextlib import suppress
+from datetime import datetime, timezone
+from pathlib import Path
+from urllib.parse import unquote
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from gpulock.documents import read_text, read_toml
+from gpulock.errors import MalformedFile
+from gpulock.interop import knowledge
+from gpulock.interop.addresses import without_secrets
+from gpulock.interop.draft import Draft, Line, Origin, Unusable
+from gpulock.interop.indexes import known_source
+
+NAME = r"[A-Za-z0-9](?:[A-Za-z0-9._-]*[A-Za-z0-9])?"
+_ARCHIVE = r"\.(?:whl|zip|tar\.gz|tgz|tar\.bz2|tar\.xz)"
+_RELEASE_FILE = re.compile(rf"({NAME}?)-(\d[^-]*?)(?:(?:-[^-]+){{3,4}}\.whl|(?!\.whl){_ARCHIVE})")
+_CONDA_BUILD = re.compile(r"/(work|croot|conda-bld|feedstock_root|ci|ci_\w+|miniforge3)(/|$)|^/tmp/build/")
+_CONDA_BUILD_TIME = re.compile(r"_(1\d{9})\d{3}/")
+
+
+def is_location(text: str) -> bool:
+    first = re.split(r"[;\s]", text, maxsplit=1)[0]
+    return bool(re.match(r"[.~]|[^@=<>]*[/\\]|(git\+)?git@", first) or re.fullmatch(rf"[^@=]*{_ARCHIVE}(\[.*)?", first))
+
+
+def located_line(
+    draft: Draft, origin: Origin, location: str, folder: Path, name: str | None = None, *, editable: bool = False
+) -> Line:
+    """`name` may have extras. Relative paths are tried from `folder`, then from the manifest's."""
+    location, _, fragment = location.partition("#")
+    options = dict(part.partition("=")[::2] for part in re.split(r"[&#]", fragment) if part)
+    extras = ""
+    if match := re.fullmatch(r"(.+?)(\[[\w\s,.-]*\])", location):
+        location, extras = match.groups()
+    if not name and (
+        egg := re.match(rf"({NAME}?)(?:-(?:\d.*?|dev)|==.*?)?(\[.*\])?$", unquote(options.get("egg", "")))
+    ):
+        name = egg[1] + (egg[2] or "")
+    line = Line(origin, Requirement("unnamed"))
+    if re.match(r"(hg|svn|bzr)\+", location):
+        raise Unusable("git is the only version control system that gpulock fetches from")
+    if re.match(r"git(\+|://|@)", location):
+        found = _from_git(line, location, options, is_named=bool(name))
+        if editable:
+            line.because("a git requirement is locked to a commit, and is not editable")
+    elif re.match(r"(?i)https?://", location):
+        found = _from_url(draft, line, location, options, is_named=bool(name))
+    else:
+        found = _from_path(draft, line, location, folder, options, editable=editable, is_named=bool(name))
+    try:
+        named = Requirement((name or found) + ("" if "[" in (name or "") else extras))
+    except InvalidRequirement as error:
+        raise Unusable("its package's name can't be told; write `name @ location`") from error
+    line.requirement.name, line.requirement.extras = named.name, named.extras
+    return line
+
+
+def _from_git(line: Line, location: str, options: dict[str, str], *, is_named: bool) -> str:
+    address = location.removeprefix("git+")
+    if "://" not in address:
+        address = "ssh://" + address.replace(":", "/", 1)
+    elif address.startswith("git://github.com/"):
+        address = "https" + address.removeprefix("git")
+        line.because("GitHub no longer answers on git://")
+    address = _public(line, address)
+    _set_url(line, f"git+{address}", options, "subdirectory")
+    repository = address.partition("://")[2].partition("/")[2].partition("@")[0].rstrip("/").removesuffix(".git")
+    path = "/" + "/".join(filter(None, [repository, options.get("subdirectory", "").strip("/")]))
+    if is_named:
+        return ""
+    if row := knowledge.find("packages", "repository", path):
+        return str(row["package"])
+    generic = path.rpartition("/")[2].lower() in ("python", "src", "py")
+    return _guess(line, (repository if generic else path).rpartition("/")[2])
+
+
+def _from_url(draft: Draft, line: Line, address: str, options: dict[str, str], *, is_named: bool) -> str:
+    address = _public(line, address)
+    parts = unquote(address.partition("?")[0]).split("/")
+    release = _RELEASE_FILE.fullmatch(parts[-1])
+    if release and (row := known_source(address)):
+        _pin(line, release[2])
+        draft.backends.update(filter(None, [row.get("backend")]))
+        line.because(row["why"])
+        return release[1]
+    _set_url(line, address, options, "sha256", "subdirectory")
+    if is_named:
+        return ""
+    snapshot = next((part for part in ("archive", "zipball", "tarball") if part in parts[4:]), None)
+    if snapshot:
+        return _guess(line, parts[parts.index(snapshot, 4) - 1])
+    return release[1] if release else _guess(line, re.sub(f"{_ARCHIVE}$", "", parts[-1]))
+
+
+def _from_path(
+    draft: Draft, line: Line, location: str, folder: Path, options: dict[str, str], *, editable: bool, is_named: bool
+) -> str:
+    written = unquote(re.sub(r"^file:(//(localhost)?)?", "", location)) if location.startswith("file:") else location
+    written = re.sub(r"^/(?=[A-Za-z]:)", "", written.replace("\\", "/")).replace("/${PROJECT_ROOT}", ".")
+    release = _RELEASE_FILE.fullmatch(written.rpartition("/")[2])
+    subdirectory = options.get("subdirectory", "")
+    path = next((path for base in (folder, draft.root) if _exists(path := base / written / subdirectory)), None)
+    if path is None:
+        is_absolute = re.match(r"/|[A-Za-z]:/", written)
+        # Anything else may be the authors' own code, and the index's package of that name anyone's.
+        if not (is_absolute and (release or (is_named and _CONDA_BUILD.search(written)))):
+            raise Unusable("there is no such folder or file; if it is a git submodule, fetch it and import again")
+        _from_lost_path(draft, line, written, release)
+        return release[1] if release else ""
+    relative = draft.relative(path)
+    relative = relative if re.match(r"\.\.?(/|$)|[A-Za-z]:", relative) else f"./{relative}"
+    line.requirement.url = re.sub(r"[%#\s]", lambda each: f"%{ord(each[0]):02X}", relative)
+    if not path.is_dir():
+        return release[1] if release else "" if is_named else _guess(line, re.sub(f"{_ARCHIVE}$", "", path.name))
+    if not any((path / file).is_file() for file in ("pyproject.toml", "setup.py")):
+        raise Unusable(
+            "the folder has no pyproject.toml or setup.py; if it is a git submodule, fetch it and import again"
+        )
+    if editable:
+        line.settings["editable"] = True
+    return "" if is_named else folder_name(path) or _guess(line, path.resolve().name)
+
+
+def _from_lost_path(draft: Draft, line: Line, written: str, release: re.Match[str] | None) -> None:
+    """`pip freeze` in a conda environment prints the folder where each package was built, in place of its version."""
+    if release:
+        _pin(line, release[2])
+        reason = "the path is on another machine, so this is the index's release of the version in the file's name"
+        line.because(reason, needs_attention=not _CONDA_BUILD.search(written))
+        return
+    line.because("the path is on another machine, and the version is lost")
+    if stamp := _CONDA_BUILD_TIME.search(written + "/"):
+        day = datetime.fromtimestamp(int(stamp[1]), timezone.utc).date().isoformat()
+        draft.frozen_on = max(day, draft.frozen_on or day)
+
+
+def _exists(path: Path) -> bool:
+    with suppress(OSError):  # too long a name, or a folder that is closed to us
+        return path.exists()
+    return False
+
+
+def _pin(line: Line, version: str) -> None:
+    with suppress(ValueError):
+        line.set_range(f"=={version}")
+
+
+def _public(line: Line, address: str) -> str:
+    public = without_secrets(address)
+    if re.search(r"\$\{|\s", public):
+        raise Unusable("an address in a manifest can hold neither a variable nor a space")
+    if public != address:
+        line.because("credentials stay out of the manifest: use netrc or git's credential helper", needs_attention=True)
+    return public
+
+
+def _set_url(line: Line, address: str, options: dict[str, str], *kept: str) -> None:
+    fragment = "&".join(f"{key}={options[key]}" for key in kept if options.get(key))
+    line.requirement.url = f"{address}#{fragment.replace(' ', '%20')}" if fragment else address
+
+
+def _guess(line: Line, name: str) -> str:
+    line.because("the package's name is a guess from its location; correct it if it is wrong", needs_attention=True)
+    return re.sub(r"[^a-z0-9._]+", "-", name.lower()).strip("._-")
+
+
+def folder_name(folder: Path) -> str | None:
+    """The name that a source folder declares, found without running anything."""
+    for read in (_name_in_pyproject, _name_in_setup_cfg, _name_in_setup_py):
+        with suppress(MalformedFile, configparser.Error, SyntaxError, ValueError, RecursionError):
+            if (name := read(folder)) and re.fullmatch(NAME, name):
+                return name
+    return None
+
+
+def _name_in_pyproject(folder: Path) -> str | None:
+    document = read_toml(folder / "pyproject.toml")
+    return document.table("project").text("name") or document.table("tool").table("poetry").text("name")
+
+
+def _name_in_setup_cfg(folder: Path) -> str | None:
+    parser = configparser.ConfigParser(interpolation=None)
+    parser.read_string(read_text(folder / "setup.cfg"))
+    return parser.get("metadata", "name", fallback=None)
+
+
+def _name_in_setup_py(folder: Path) -> str | None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # old files are full of invalid escapes
+        nodes = list(ast.walk(ast.parse(read_text(folder / "setup.py"))))
+    variables = {ast.unparse(node.targets[0]): node.value for node in nodes if isinstance(node, ast.Assign)}
+    calls = (node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("setup"))
+    for keyword in (keyword for call in calls for keyword in call.keywords if keyword.arg == "name"):
+        value = variables.get(ast.unparse(keyword.value), keyword.value)
+        if isinstance(value, ast.Constant) and isinstance(value.value, str):
+            return value.value
+    return None

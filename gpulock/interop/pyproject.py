@@ -1,0 +1,245 @@
+"""A pyproject.toml: its standard tables, and what uv adds to them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import replace
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from gpulock.documents import Table, read_toml
+from gpulock.errors import MalformedFile
+from gpulock.interop.draft import CONSTRAINTS, OVERRIDES, Draft, Line, Unusable
+from gpulock.interop.indexes import add_find_links, add_index
+from gpulock.interop.locations import folder_name, located_line
+from gpulock.interop.pip_files import PipReader, parse_line, restrict
+from gpulock.interop.poetry import read_poetry
+from gpulock.interop.pythons import set_python
+from gpulock.interop.sources import apply_source, key_origin
+from gpulock.manifest.model import DEFAULT_INDEX, EXTRA_PREFIX, MAIN_GROUP
+from gpulock.manifest.read import parse_name
+
+_UV_LISTS = {"dev-dependencies": "dev", "constraint-dependencies": CONSTRAINTS, "override-dependencies": OVERRIDES}
+_UV_BUILDS = {"no-binary-package": "source", "no-build-package": "wheel"}
+_UV_READ_ELSEWHERE = ("index", "sources", "package", "workspace", *_UV_LISTS)
+_UV_NEEDING_ATTENTION = {
+    "conflicts": "all groups are solved together; keep one of each set that truly conflicts",
+    "default-groups": "only `dev` is synced by default; name the others with `--group`",
+    "dependency-metadata": "write `requires` under [packages.NAME]",
+    "extra-build-dependencies": "write `build-requires` under [packages.NAME]",
+    "extra-build-variables": "write `env` under [packages.NAME]",
+    "build-constraint-dependencies": "write `build-requires` under [packages.NAME]",
+    "config-settings": "write `config-settings` under [packages.NAME]",
+}
+
+
+def read_pyproject(draft: Draft, path: Path) -> None:
+    document = read_toml(path)
+    project, tool = document.table("project"), document.table("tool")
+    uv, poetry = tool.table("uv"), tool.table("poetry")
+    if not (project.values or uv.values or poetry.values or "dependency-groups" in document):
+        raise MalformedFile(path, "has no [project], [dependency-groups] or [tool.poetry] table")
+    _read_standard(draft, document)
+    _read_dynamic(draft, tool.table("setuptools").table("dynamic"))
+    _read_uv(draft, uv)
+    read_poetry(draft, poetry)
+    name = canonicalize_name(project.text("name") or poetry.text("name") or "")
+    _expand_own_extras(draft, name)
+    is_package = uv.flag("package", "build-system" in document or bool(poetry.values))
+    is_package = is_package and poetry.flag("package-mode", True) and _has_package(poetry, name)
+    if name and is_package:
+        draft.project = name
+    elif name and "build-system" in document:
+        draft.remarks.append(f"{name} itself is not installed, since it is not a package")
+    for lock in ("uv.lock", "poetry.lock"):
+        if (path.parent / lock).is_file() and not draft.exclude_newer:
+            draft.warnings.append(f"the pins in {lock} are not imported; `--as-of git` resolves as of the authors' day")
+
+
+def _has_package(poetry: Table, name: str) -> bool:
+    """Many Poetry projects are scripts, installed with `--no-root`: its backend would find nothing to build."""
+    if not poetry.values or "packages" in poetry:
+        return True
+    module = name.replace("-", "_")
+    folders = (folder for folder in (poetry.path.parent, poetry.path.parent / "src") if folder.is_dir())
+    return any(entry.name.lower() in (module, f"{module}.py") for folder in folders for entry in folder.iterdir())
+
+
+def _add(draft: Draft, table: Table, key: str, text: str, group: str, *, is_standard: bool) -> None:
+    origin = replace(key_origin(draft, table, key), text=text)
+    try:
+        line = parse_line(draft, origin, text.strip(), table.path.parent)
+    except Unusable as problem:
+        draft.dropped(origin, str(problem), needs_attention=True)
+    else:
+        line.group, line.standard = group, str(line) if is_standard else None
+        draft.lines.append(line)
+
+
+def _read_standard(draft: Draft, document: Table) -> None:
+    project = document.table("project")
+    if python := project.text("requires-python"):
+        set_python(draft, key_origin(draft, project, "requires-python"), python)
+    for text in project.texts("dependencies"):
+        _add(draft, project, "dependencies", text, MAIN_GROUP, is_standard=True)
+    extras = project.table("optional-dependencies")
+    for extra in extras:
+        for text in extras.texts(extra):
+            _add(draft, extras, extra, text, EXTRA_PREFIX + _group_name(extras, extra), is_standard=True)
+    groups = document.table("dependency-groups")
+    for group in groups:
+        for text in _group_lines(groups, group, set()):
+            _add(draft, groups, group, text, _group_name(groups, group), is_standard=True)
+
+
+def _group_name(table: Table, key: str) -> str:
+    return canonicalize_name(table.convert(key, key, parse_name))
+
+
+def _group_lines(groups: Table, name: str, seen: set[str]) -> Iterator[str]:
+    seen.add(name)
+    if not isinstance(items := groups.values[name], list):
+        raise groups.error(name, "must be a list of requirements")
+    names = {str(canonicalize_name(known)): known for known in groups}
+    for item in items:
+        if isinstance(item, str):
+            yield item
+        elif not (isinstance(item, dict) and (other := names.get(canonicalize_name(str(item.get("include-group")))))):
+            raise groups.error(name, "holds something that is neither a requirement nor an existing `include-group`")
+        elif other not in seen:
+            yield from _group_lines(groups, other, seen)
+
+
+def _read_dynamic(draft: Draft, dynamic: Table) -> None:
+    """Setuptools can take the requirements from files."""
+    extras = dynamic.table("optional-dependencies")
+    tables = {MAIN_GROUP: dynamic.table("dependencies")}
+    tables |= {EXTRA_PREFIX + _group_name(extras, extra): extras.table(extra) for extra in extras}
+    for group, table in tables.items():
+        for file in table.texts("file"):
+            PipReader(draft).read_file(table.path.parent / file, group)
+
+
+def _expand_own_extras(draft: Draft, name: str) -> None:
+    """A line such as `myproject[gpu]` stands for that extra's lines."""
+
+    def lines_of(line: Line, seen: set[str]) -> Iterator[Line]:
+        for group in sorted({EXTRA_PREFIX + canonicalize_name(extra) for extra in line.requirement.extras} - seen):
+            seen.add(group)
+            for member in (each for each in original if each.group == group):
+                yield from lines_of(member, seen) if member.name == name else [member]
+
+    original = draft.lines
+    draft.lines = []
+    for line in original:
+        if line.name == name and line.installs:
+            draft.lines += [_copy(member, group=line.group) for member in lines_of(line, {line.group})]
+        else:
+            draft.lines.append(line)
+
+
+def _copy(line: Line, group: str) -> Line:
+    requirement = copy(line.requirement)
+    requirement.extras = set(requirement.extras)
+    return replace(line, requirement=requirement, group=group, settings=dict(line.settings), reasons=list(line.reasons))
+
+
+def _read_uv(draft: Draft, uv: Table) -> None:
+    for key, group in _UV_LISTS.items():
+        for text in uv.texts(key):
+            _add(draft, uv, key, text, group, is_standard=False)
+    sources = {str(canonicalize_name(name)): name for name in uv.table("sources")}
+    named = {source.text("index") for name in sources.values() for source in _source_rows(uv.table("sources"), name)}
+    indexes = {}
+    for row in uv.rows("index"):
+        origin, name = replace(key_origin(draft, row, "url"), text=row.required("url")), row.text("name")
+        try:
+            if row.text("format") == "flat":
+                add_find_links(draft, origin, origin.text)
+                indexes[name] = DEFAULT_INDEX
+            else:
+                wanted = DEFAULT_INDEX if row.flag("default") else name
+                indexes[name] = add_index(draft, origin, origin.text, wanted, explicit=row.flag("explicit"))
+        except Unusable as problem:
+            if name and name in named:  # going on would take its packages from the public index
+                raise row.error("url", str(problem)) from problem
+            draft.dropped(origin, str(problem), needs_attention=True)
+    for line in [line for line in draft.lines if line.name in sources and line.installs]:
+        _apply_uv_sources(draft, line, uv, sources[line.name], indexes)
+    for key in uv:
+        if key not in _UV_READ_ELSEWHERE:
+            _read_uv_setting(draft, uv, key)
+
+
+def _source_rows(sources: Table, name: str) -> list[Table]:
+    return sources.rows(name) if isinstance(sources.values[name], list) else [sources.table(name)]
+
+
+def _apply_uv_sources(draft: Draft, line: Line, uv: Table, key: str, indexes: dict[str | None, str]) -> None:
+    """A location with a marker gets a line of its own, and the plain line serves the other platforms."""
+    for source in _source_rows(uv.table("sources"), key):
+        extra, group, marker = source.text("extra"), source.text("group"), source.text("marker")
+        only_in = EXTRA_PREFIX + canonicalize_name(extra) if extra else group and canonicalize_name(group)
+        if only_in not in (None, line.group):
+            continue
+        if index := source.text("index"):
+            if index not in indexes:
+                raise source.error("index", f"there is no index `{index}`")
+            if indexes[index] != DEFAULT_INDEX:
+                line.settings["index"] = indexes[index]
+                line.because("its index is a setting of the package" + (", on every platform" if marker else ""))
+            continue
+        located = _copy(line, line.group) if marker else line
+        try:
+            if source.flag("workspace"):
+                _use_member(draft, located, uv)
+            else:
+                apply_source(draft, located, source, editable=source.flag("editable"))
+            if marker:
+                restrict(located, marker)
+                located.standard = None
+                draft.lines.insert(draft.lines.index(line), located)
+        except Unusable as problem:  # the public package of the same name may be anyone's
+            draft.remove(line, str(problem), needs_attention=True)
+            return
+
+
+def _use_member(draft: Draft, line: Line, uv: Table) -> None:
+    root = uv.path.parent
+    patterns = (each for each in uv.table("workspace").texts("members") if each.strip("./") and each[0] != "/")
+    members = (folder for pattern in patterns for folder in sorted(root.glob(pattern)) if folder.is_dir())
+    folder = next((each for each in members if canonicalize_name(folder_name(each) or "") == line.name), None)
+    if folder is None:
+        raise Unusable("no member of this file's workspace has that name")
+    located = located_line(draft, line.origin, str(folder), root, line.name, editable=True)
+    line.set_range("")
+    line.requirement.url, line.settings = located.requirement.url, line.settings | located.settings
+    line.because("a workspace member is an editable path requirement")
+
+
+def _read_uv_setting(draft: Draft, uv: Table, key: str) -> None:
+    origin = key_origin(draft, uv, key)
+    if key in ("index-url", "extra-index-url", "find-links"):
+        for address in uv.texts(key):
+            origin = replace(origin, text=address)
+            try:
+                if key == "find-links":
+                    add_find_links(draft, origin, address)
+                else:
+                    add_index(draft, origin, address, DEFAULT_INDEX if key == "index-url" else None)
+            except Unusable as problem:
+                draft.dropped(origin, str(problem), needs_attention=True)
+    elif key in _UV_BUILDS:
+        for name in uv.texts(key):
+            draft.packages.setdefault(canonicalize_name(name), {})["build"] = _UV_BUILDS[key]
+        draft.changed(origin, f'build = "{_UV_BUILDS[key]}"', "it is a setting of each package")
+    elif key == "exclude-newer" and str(uv.values[key])[:4].isdigit():
+        draft.exclude_newer = str(uv.values[key])
+    elif key == "prerelease" and uv.values[key] == "allow":
+        draft.prereleases = True
+        draft.changed(origin, "prerelease = true", "it is a setting of each package")
+    else:
+        reason = _UV_NEEDING_ATTENTION.get(key, "it is a setting of uv's that has no counterpart")
+        draft.dropped(replace(origin, text=key), reason, needs_attention=key in _UV_NEEDING_ATTENTION)

@@ -1,0 +1,153 @@
+"""Turning one machine's choices into requirements that hold on any: data/packages.toml, applied to a draft."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from gpulock.interop import knowledge
+from gpulock.interop.draft import Draft, Line
+from gpulock.interop.pythons import set_python
+from gpulock.manifest.model import DEFAULT_INDEX, MAIN_GROUP
+
+
+def translate(draft: Draft) -> None:
+    for line in list(draft.lines):
+        if line.name == "python":
+            draft.lines.remove(line)
+            set_python(draft, line.origin, str(line.requirement.specifier))
+        elif _is_public(line):
+            _rename(draft, line)
+            _strip_extras(draft, line)
+            _strip_label(draft, line)
+    present = {line.name for line in draft.lines if line.installs}
+    for line in list(draft.lines):
+        if _is_public(line):
+            _drop_or_restrict(draft, line, present)
+    _merge_repeats(draft)
+    _drop_twins(draft)
+    for line in draft.lines:
+        if draft.prereleases and line.installs and not line.pin and not line.requirement.url:
+            line.settings["prerelease"] = True
+        _warn_if_before_cuda11(draft, line)
+
+
+def _is_public(line: Line) -> bool:
+    """The tables describe the public packages, not someone's own build under the same name."""
+    return not line.requirement.url and line.settings.get("index", DEFAULT_INDEX) == DEFAULT_INDEX
+
+
+def _rename(draft: Draft, line: Line) -> None:
+    if not (row := knowledge.find("packages", "rename", line.name)):
+        return
+    line.requirement.name = row["to"]
+    line.because(row["why"])
+    if backend := row.get("backend"):
+        draft.backends.add(backend)
+        line.rank += 1  # beside its CPU twin, the GPU form is the one that the authors ran
+    if line.pin and "unpin" in row and re.fullmatch(row["unpin"], str(line.pin)):
+        line.set_range("")
+    elif line.pin and row.get("prefix") and len(line.pin.release) < 4:
+        line.set_range(f"=={line.pin.base_version}.*")
+
+
+def _strip_extras(draft: Draft, line: Line) -> None:
+    if not (row := knowledge.find("packages", "extras", line.name)):
+        return
+    for extra in sorted(line.requirement.extras):
+        for backend in ("gpu", "cpu"):
+            if knowledge.matches(row[backend], canonicalize_name(extra)):
+                line.requirement.extras.remove(extra)
+                line.because(row["why"])
+                draft.backends.add(backend)
+
+
+def _strip_label(draft: Draft, line: Line) -> None:
+    if not (pin := line.pin):
+        return
+    row = knowledge.find("packages", "label", pin.local or "")
+    snapshot = knowledge.find("packages", "snapshot", line.name)
+    if row:
+        draft.backends.add(row["backend"])
+    if snapshot and pin.is_prerelease:
+        line.set_range(f"=={pin.base_version}")
+        line.because(snapshot["why"], needs_attention=True)
+    elif row or (pin.local and not draft.indexes):
+        line.set_range(f"=={pin.public}")
+        line.because(row["why"] if row else "the label marks a local build, which no public index has")
+
+
+def _drop_or_restrict(draft: Draft, line: Line, present: set[str]) -> None:
+    row = knowledge.find("packages", "drop", line.name)
+    is_beside = row and ("beside" not in row or present.intersection(row["beside"]))
+    if row and is_beside and (line.pin or not row.get("pinned")):
+        draft.backends.update(filter(None, [row.get("backend")]))
+        draft.remove(line, row["why"])
+    elif line.installs and not line.requirement.marker and (row := knowledge.find("packages", "marker", line.name)):
+        line.restrict(row["marker"])
+        line.because(row["why"])
+
+
+def _merge_repeats(draft: Draft) -> None:
+    repeats = defaultdict(list)
+    for line in draft.lines:
+        repeats[line.name, line.group, str(line.requirement.marker)].append(line)
+    for lines in repeats.values():
+        *others, kept = sorted(lines, key=lambda line: (bool(line.requirement.url), line.rank))
+        for other in others:
+            before = str(kept)
+            if _contradict(kept, other):
+                reason = f"it contradicts {kept.origin.place}, which would have been installed over it"
+                draft.remove(other, reason, needs_attention=other.rank == kept.rank)
+                continue
+            kept.requirement.extras |= other.requirement.extras
+            kept.settings = other.settings | kept.settings
+            if not kept.requirement.url and not _is_exact(kept):
+                both = kept.requirement.specifier & other.requirement.specifier
+                kept.requirement.specifier = other.requirement.specifier if _is_exact(other) else both
+            if str(kept) != before:
+                kept.because(f"it takes in {other.origin.place}")
+            draft.remove(other, "another line requires the same package")
+
+
+def _is_exact(line: Line) -> bool:
+    return line.pin is not None and "*" not in str(line.requirement.specifier)
+
+
+def _contradict(one: Line, other: Line) -> bool:
+    if one.requirement.url and other.requirement.url:
+        return one.requirement.url != other.requirement.url
+    return (one.requirement.specifier & other.requirement.specifier).is_unsatisfiable()
+
+
+def _drop_twins(draft: Draft) -> None:
+    for row in knowledge.load("packages")["twins"]:
+        twins = [line for name in row["names"] for line in draft.lines if line.name == name and line.installs]
+        for place, line in enumerate(twins):
+            kept = next((other for other in twins[:place] if _covers(other, line) and other in draft.lines), None)
+            if kept:
+                draft.remove(line, f"{kept.name} is required too: {row['why']}")
+
+
+def _covers(one: Line, other: Line) -> bool:
+    """Whether `one` is another package that is installed whenever `other` is."""
+    in_same_places = one.requirement.marker in (None, other.requirement.marker)
+    return one.name != other.name and one.group in (MAIN_GROUP, other.group) and in_same_places
+
+
+def _warn_if_before_cuda11(draft: Draft, line: Line) -> None:
+    if draft.backends == {"cpu"} or not line.installs or not (row := knowledge.find("packages", "cuda11", line.name)):
+        return
+    remedies = []
+    if line.pin and line.pin < Version(row["version"]):
+        remedies.append(f"allow {line.name} {row['version']}")
+    if draft.exclude_newer and draft.exclude_newer < row["date"]:
+        remedies.append(f"move exclude-newer to {row['date']} or later")
+    if remedies:
+        draft.warnings.append(
+            f"{line} predates CUDA 11 here ({row['why']}), so it suits GPUs up to Turing (sm_75); "
+            f"for a newer one, {' and '.join(remedies)}"
+        )
