@@ -1,0 +1,135 @@
+"""What a 64-bit ELF file asks of the dynamic loader, and where its sections lie."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpulock.binaries.view import MOST_ENTRIES, Span, Unreadable, View, parse_file
+from gpulock.hardware.tables import numbers
+
+_MAGIC = b"\x7fELF\x02\x01"  # 64-bit, little-endian
+_PROCESSORS = {62: "x86_64", 183: "aarch64"}
+_LOAD, _DYNAMIC = 1, 2  # segment types
+_NO_BITS = 8  # a section that takes no room in the file
+_NEEDED, _STRINGS, _SONAME, _RPATH, _RUNPATH, _VERSIONS_NEEDED = 1, 5, 14, 15, 29, 0x6FFFFFFE  # dynamic tags
+
+
+@dataclass(frozen=True)
+class Elf:
+    processor: str | None
+    soname: str | None
+    needed: tuple[str, ...]
+    run_path: tuple[str, ...]  # RUNPATH, or RPATH in a file without one
+    run_path_spans: tuple[Span, ...]  # where those strings are stored
+    symbol_versions: tuple[str, ...]  # asked of other libraries: GLIBC_2.17, GLIBCXX_3.4.21...
+    sections: Mapping[str, Span]
+
+    def newest_version(self, family: str) -> str | None:
+        """The highest version asked of a family such as `GLIBC`."""
+        matches = (re.fullmatch(rf"{family}_([0-9]{{1,4}}(?:\.[0-9]{{1,4}})*)", each) for each in self.symbol_versions)
+        return max((match[1] for match in matches if match), key=numbers, default=None)
+
+
+def read_elf(path: Path) -> Elf | None:
+    return parse_file(path, parse_elf)
+
+
+def parse_elf(view: View) -> Elf:
+    if view.data[: len(_MAGIC)] != _MAGIC:
+        raise Unreadable
+    segments = _Segments(view)
+    entries = list(segments.dynamic_entries())
+    tags = dict(entries)
+    strings = segments.offset_of(tags[_STRINGS]) if _STRINGS in tags else -1
+
+    def string(index: int) -> str:
+        if strings < 0:
+            raise Unreadable
+        return view.string(strings + index)
+
+    paths = {tags[tag]: string(tags[tag]) for tag in (_RUNPATH, _RPATH) if tag in tags}
+    versions = _version_names(view, segments.offset_of(tags[_VERSIONS_NEEDED])) if _VERSIONS_NEEDED in tags else ()
+    return Elf(
+        processor=_PROCESSORS.get(view.integers("H", 0x12)[0]),
+        soname=string(tags[_SONAME]) if _SONAME in tags else None,
+        needed=tuple(string(value) for tag, value in entries if tag == _NEEDED),
+        run_path=tuple(filter(None, next(iter(paths.values()), "").split(":"))),
+        run_path_spans=tuple(Span(strings + index, len(_encode(text))) for index, text in paths.items()),
+        symbol_versions=tuple(map(string, versions)),
+        sections=_sections(view),
+    )
+
+
+def write_run_path(path: Path, elf: Elf, folders: Sequence[str]) -> bool:
+    """Overwrite the run path where it is stored. False, with nothing written, if the new one doesn't fit."""
+    text = _encode(":".join(folders))
+    if not elf.run_path_spans or any(span.size < len(text) for span in elf.run_path_spans):
+        return False
+    with path.open("r+b") as file:
+        for span in elf.run_path_spans:
+            file.seek(span.offset)
+            file.write(text + b"\0")  # the old tail stays, since linkers let a symbol's name share it
+    return True
+
+
+def _encode(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+class _Segments:
+    """The loader's own view of the file, which survives stripping."""
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+        (table,), (entry_size, entry_count) = view.integers("Q", 0x20), view.integers("HH", 0x36)
+        rows = [view.integers("I4xQQ8xQ", table + index * entry_size) for index in range(entry_count)]
+        self._loaded = [(address, view.span(offset, size)) for kind, offset, address, size in rows if kind == _LOAD]
+        self._dynamic = next((view.span(offset, size) for kind, offset, _, size in rows if kind == _DYNAMIC), None)
+
+    def offset_of(self, address: int) -> int:
+        for start, span in self._loaded:
+            if start <= address < start + span.size:
+                return span.offset + address - start
+        raise Unreadable
+
+    def dynamic_entries(self) -> Iterator[tuple[int, int]]:
+        if not self._dynamic or not self._dynamic.size:
+            return
+        for offset in range(self._dynamic.offset, self._dynamic.end, 16)[:MOST_ENTRIES]:
+            tag, value = self._view.integers("QQ", offset)
+            if not tag:
+                return
+            yield tag, value
+        raise Unreadable
+
+
+def _version_names(view: View, library: int) -> list[int]:
+    """String indexes from a chain of libraries, each with a chain of versions."""
+    names: list[int] = []
+    for _ in range(MOST_ENTRIES):
+        version_count, first, to_next_library = view.integers("2xH4xII", library)
+        if len(names) + version_count > MOST_ENTRIES:
+            break
+        version = library + first
+        for _ in range(version_count):
+            name, to_next_version = view.integers("8xII", version)
+            names.append(name)
+            version += to_next_version
+        if not to_next_library:
+            return names
+        library += to_next_library
+    raise Unreadable
+
+
+def _sections(view: View) -> dict[str, Span]:
+    (table,), (entry_size, entry_count, names_index) = view.integers("Q", 0x28), view.integers("HHH", 0x3A)
+    if not table:
+        return {}
+    if names_index >= entry_count or entry_count > MOST_ENTRIES:
+        raise Unreadable
+    rows = [view.integers("II16xQQ", table + index * entry_size) for index in range(entry_count)]
+    names = rows[names_index][2]
+    return {view.string(names + name): view.span(offset, size) for name, kind, offset, size in rows if kind != _NO_BITS}

@@ -1,0 +1,110 @@
+"""The GPU code in a library, from the headers of its fat binaries. No payload is decompressed.
+
+NVIDIA doesn't document the layout, so anything unexpected makes the whole answer unknown.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpulock.binaries.elf import parse_elf
+from gpulock.binaries.pe import parse_pe
+from gpulock.binaries.view import Span, Unreadable, View, parse_file
+from gpulock.hardware.code import DeviceCode
+from gpulock.hardware.tables import Numbers, numbers
+
+_MAGIC = (0xBA55ED50).to_bytes(4, "little")
+_CONTAINER_HEADER, _SMALLEST_ENTRY_HEADER = 16, 64
+_PTX, _CUBIN = 1, 2
+_SUFFIX_FLAGS = {0x100000: "a", 0x200000: "f"}
+_MOST_PADDING = 1 << 16
+_MOST_RECORDS = 500_000  # the largest real libraries hold some tens of thousands
+
+
+@dataclass(frozen=True)
+class Fatbin:
+    """One container for each compiled source file. Some may be meant for a single GPU generation."""
+
+    containers: tuple[DeviceCode, ...] = ()
+    ptx_isa: Numbers = ()  # the newest PTX version, which the driver must know to compile it
+
+    @property
+    def code(self) -> DeviceCode:
+        """Every target that any container has."""
+        cubin = {target for container in self.containers for target in container.cubin}
+        ptx = {target for container in self.containers for target in container.ptx}
+        return DeviceCode(_ordered(cubin), _ordered(ptx))
+
+    def containers_serving(self, capability: Numbers, cuda: Numbers = ()) -> int:
+        return sum(container.route(capability, cuda) is not None for container in self.containers)
+
+
+def read_fatbin(path: Path) -> Fatbin | None:
+    """An ELF or PE file's GPU code: no containers if it has none, and None if that is unknown."""
+    return parse_file(path, _parse_library)
+
+
+def _parse_library(view: View) -> Fatbin:
+    # The section `__nv_relfatbin` holds the inputs to device linking, which can claim more than the result has.
+    if view.data[:2] == b"MZ":
+        section = parse_pe(view).sections.get(".nv_fatb")
+    elif sections := parse_elf(view).sections:
+        section = sections.get(".nv_fatbin")
+    else:
+        raise Unreadable  # without a section table there is no telling
+    return parse_fatbin(view, section) if section else Fatbin()
+
+
+def parse_fatbin(view: View, section: Span) -> Fatbin:
+    containers = []
+    ptx_isa: Numbers = ()
+    records = 0
+    for container in _containers(view, section):
+        targets: dict[int, set[str]] = {_CUBIN: set(), _PTX: set()}
+        for kind, target, version in _entries(view, container):
+            if (records := records + 1) > _MOST_RECORDS:
+                raise Unreadable
+            if kind in targets:
+                targets[kind].add(target)
+            if kind == _PTX:
+                ptx_isa = max(ptx_isa, version)
+        if any(targets.values()):
+            containers.append(DeviceCode(_ordered(targets[_CUBIN]), _ordered(targets[_PTX])))
+    return Fatbin(tuple(containers), ptx_isa)
+
+
+def _containers(view: View, section: Span) -> Iterator[Span]:
+    position = section.offset
+    for _ in range(_MOST_RECORDS):
+        limit = min(section.end, position + _MOST_PADDING)
+        start = view.data.find(_MAGIC, position, limit)
+        if view.data[position : limit if start < 0 else start].strip(b"\0") or (start < 0 and limit < section.end):
+            break
+        if start < 0:
+            return
+        version, header_size, size = view.integers("4xHHQ", start)
+        position = start + header_size + size
+        if version != 1 or header_size < _CONTAINER_HEADER or position > section.end:
+            break
+        yield Span(start + header_size, size)
+    raise Unreadable
+
+
+def _entries(view: View, container: Span) -> Iterator[tuple[int, str, Numbers]]:
+    """The kind, target and format version of each entry."""
+    position = container.offset
+    while position < container.end:
+        kind, header_size, size, minor, major, architecture, flags = view.integers("H2xIQ8xHHI8xQ", position)
+        position += header_size + size
+        if header_size < _SMALLEST_ENTRY_HEADER or position > container.end:
+            raise Unreadable
+        if kind in (_PTX, _CUBIN) and not 10 <= architecture < 1000:
+            raise Unreadable
+        suffix = next((letter for flag, letter in _SUFFIX_FLAGS.items() if flags & flag), "")
+        yield kind, f"{architecture // 10}.{architecture % 10}{suffix}", (major, minor)
+
+
+def _ordered(targets: set[str]) -> tuple[str, ...]:
+    return tuple(sorted(targets, key=lambda target: (numbers(target), target)))

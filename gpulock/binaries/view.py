@@ -1,0 +1,60 @@
+"""Bounds-checked reading of a file that may be truncated, corrupt or gigabytes long."""
+
+from __future__ import annotations
+
+import mmap
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+Result = TypeVar("Result")
+MOST_ENTRIES = 4096  # in any table of names; real files have dozens
+_LONGEST_STRING = 1 << 15
+
+
+class Unreadable(Exception):
+    """The file is not what its headers say."""
+
+
+@dataclass(frozen=True)
+class Span:
+    offset: int
+    size: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.size
+
+
+class View:
+    """Little-endian, as is every platform that CUDA runs on."""
+
+    def __init__(self, data: bytes | mmap.mmap) -> None:
+        self.data = data
+
+    def span(self, offset: int, size: int) -> Span:
+        if offset < 0 or size < 0 or offset + size > len(self.data):
+            raise Unreadable
+        return Span(offset, size)
+
+    def integers(self, layout: str, offset: int) -> tuple[int, ...]:
+        self.span(offset, struct.calcsize(f"<{layout}"))
+        return struct.unpack_from(f"<{layout}", self.data, offset)
+
+    def string(self, offset: int) -> str:
+        self.span(offset, 1)
+        if (end := self.data.find(b"\0", offset, offset + _LONGEST_STRING)) < 0:
+            raise Unreadable
+        return self.data[offset:end].decode("utf-8", "surrogateescape")
+
+
+def parse_file(path: Path, parse: Callable[[View], Result]) -> Result | None:
+    try:
+        if not path.is_file():  # opening a named pipe would wait for a writer
+            return None
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return parse(View(data))
+    except (Unreadable, OSError, ValueError):  # an empty file can't be mapped
+        return None

@@ -1,0 +1,106 @@
+"""A source's PEP 517 backend, run in its build environment with everything it prints kept in a log."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import subprocess
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyproject_hooks as hooks
+import tomli
+
+from gpulock.build.failures import BuildFailed, describe, explain_failure
+from gpulock.lockfile.model import Package
+
+_DEFAULT_BACKEND = "setuptools.build_meta:__legacy__"
+
+
+@dataclass(frozen=True)
+class Backend:
+    package: Package
+    source: Path
+    python: Path
+    environ: Mapping[str, str]
+    config_settings: Mapping[str, str]
+    log: Path
+
+    @property
+    def _editable(self) -> bool:
+        return bool(self.package.source and self.package.source.editable)
+
+    def requirements(self) -> list[str]:
+        with self._caller() as caller:
+            ask = caller.get_requires_for_build_editable if self._editable else caller.get_requires_for_build_wheel
+            return list(ask(self._settings()))
+
+    def metadata(self, folder: Path) -> bytes:
+        with self._caller() as caller:
+            name = caller.prepare_metadata_for_build_wheel(str(folder), self._settings())
+        return self._product(folder / name / "METADATA").read_bytes()
+
+    def wheel(self, folder: Path) -> Path:
+        with self._caller() as caller:
+            build = caller.build_editable if self._editable else caller.build_wheel
+            return self._product(folder / str(build(str(folder), self._settings())))
+
+    def _settings(self) -> dict[str, str] | None:
+        return dict(self.config_settings) or None
+
+    def _product(self, path: Path) -> Path:
+        if not path.is_file():
+            raise self._failure(f"its backend claims to have made {path.name}, and didn't", f"see {self.log}")
+        return path
+
+    def _failure(self, cause: str, *hints: str) -> BuildFailed:
+        return BuildFailed(f"building {describe(self.package)} failed: {cause}", hints=hints)
+
+    @contextlib.contextmanager
+    def _caller(self) -> Iterator[hooks.BuildBackendHookCaller]:
+        name, folders = self._declared_backend()
+        warnings.filterwarnings("ignore", category=hooks.BuildBackendWarning)  # they are for the package's author
+        try:
+            caller = hooks.BuildBackendHookCaller(str(self.source), name, folders, self._run, str(self.python))
+        except ValueError as error:
+            raise self._failure(f"its `backend-path` is not valid: {error}") from None
+        table = f"`[packages.{self.package.name}]`"
+        try:
+            yield caller
+        except hooks.BackendUnavailable as error:
+            with self.log.open("a", encoding="utf-8") as log:
+                log.write(error.traceback)
+            hint = f"add the package that holds it to `build-requires` under {table}"
+            raise self._failure(f"its backend `{name}` can't be imported", hint, f"see {self.log}") from None
+        except hooks.HookMissing as error:
+            raise self._failure(f"its backend `{name}` has no `{error.hook_name}`") from None
+        except FileNotFoundError:  # the backend exited with success and without answering
+            raise explain_failure(self.package, self.log) from None
+
+    def _declared_backend(self) -> tuple[str, list[str]]:
+        path = self.source / "pyproject.toml"
+        if not path.is_file():
+            if not any((self.source / name).is_file() for name in ("setup.py", "setup.cfg")):
+                raise self._failure("it has neither a pyproject.toml nor a setup.py")
+            return _DEFAULT_BACKEND, []
+        try:
+            table = tomli.loads(path.read_text(encoding="utf-8-sig")).get("build-system", {})
+            return str(table.get("build-backend", _DEFAULT_BACKEND)), list(map(str, table.get("backend-path", [])))
+        except (ValueError, AttributeError, TypeError) as error:
+            raise self._failure(f"its pyproject.toml is malformed: {error}") from None
+
+    def _run(self, cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None) -> None:
+        with self.log.open("a", encoding="utf-8") as log:
+            log.write(f"== {cmd[2]}\n")
+            log.flush()
+            environ = {**self.environ, **(extra_environ or {})}
+            # The backend stays in our process group, so that Ctrl-C reaches its compilers too.
+            status = subprocess.call(cmd, cwd=cwd, env=environ, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            if status < 0:
+                log.write(f"\n== ended by signal {-status}\n")
+        if status == -signal.SIGINT:
+            raise KeyboardInterrupt
+        if status:
+            raise explain_failure(self.package, self.log)

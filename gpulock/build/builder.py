@@ -1,0 +1,196 @@
+"""Carry out a locked build, once for each key."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from gpulock.build.backend import Backend
+from gpulock.build.failures import BuildFailed, describe
+from gpulock.build.finish import finish_wheel
+from gpulock.build.keys import build_inputs, digest, is_by_product
+from gpulock.build.patches import apply_patch
+from gpulock.build.variables import Tools, Variables, Workspace
+from gpulock.environment.simple import make_environment
+from gpulock.index.metadata import parse_metadata
+from gpulock.index.model import Metadata
+from gpulock.lockfile.model import Build, LockedTarget, Package
+from gpulock.progress import Reporter
+from gpulock.store.archives import extract
+from gpulock.store.cache import Cache
+from gpulock.store.disk import sha256_of
+from gpulock.store.locks import exclusive
+from gpulock.store.paths import inside
+from gpulock.store.wheels import UnpackedWheel, unpack_wheel
+
+BUILT_WHEELS = "built-v1"  # NAME-KEY/ holds the wheel and inputs.json
+BUILD_LOGS = "build-logs-v1"
+_INPUTS = "inputs.json"
+
+
+class Builder:
+    """`fetch` gives a package's archive, folder or checkout, and `native` the prefix of one of the target's sets."""
+
+    def __init__(
+        self,
+        target: LockedTarget,
+        interpreter: Path,
+        fetch: Callable[[Package], Path],
+        native: Callable[[str], Path],
+        cache: Cache,
+        reporter: Reporter,
+    ) -> None:
+        self._target = target
+        self._interpreter = interpreter
+        self._fetch = fetch
+        self._native = native
+        self._cache = cache
+        self._reporter = reporter
+        self._known_inputs: dict[str, dict[str, Any]] = {}
+
+    def key(self, package: Package) -> str:
+        """A digest of all the build's inputs. Nothing is downloaded or run to find it."""
+        return digest(self._inputs(package))
+
+    def cached(self, package: Package) -> Path | None:
+        return next(self._entry(package).glob("*.whl"), None)
+
+    def wheel(self, package: Package) -> Path:
+        if wheel := self.cached(package):
+            with suppress(OSError):
+                os.utime(wheel.parent)  # so that pruning keeps it
+            return wheel
+        with exclusive(self._cache.lock_file(f"build-{self.key(package)}"), self._reporter):
+            return self.cached(package) or self._build(package)
+
+    def metadata(self, package: Package) -> Metadata:
+        """What the backend says on this machine. No toolchain is installed for it."""
+        label = f"Asking the backend of {describe(package)} for its requirements"
+        with self._backend(package, label, compiling=False) as (backend, workspace):
+            return parse_metadata(backend.metadata(workspace.folder("out")), "backend")
+
+    def dynamic_requires(self, package: Package) -> list[str]:
+        """What the backend wants in its environment beyond `[build-system]`."""
+        label = f"Asking the backend of {describe(package)} what it needs"
+        with self._backend(package, label, compiling=False) as (backend, _):
+            return backend.requirements()
+
+    def _inputs(self, package: Package) -> dict[str, Any]:
+        """Remembered, because a build can change the folder that it runs in."""
+        if (identity := repr(package)) not in self._known_inputs:
+            self._known_inputs[identity] = build_inputs(package, self._target, self._fetch)
+        return self._known_inputs[identity]
+
+    def _entry(self, package: Package) -> Path:
+        return inside(self._cache.root / BUILT_WHEELS, f"{package.name}-{self.key(package)}")
+
+    def _build(self, package: Package) -> Path:
+        started = time.monotonic()
+        entry, inputs = self._entry(package), json.dumps(self._inputs(package), indent=1)
+        if changed := _changed_inputs(entry.parent, json.loads(inputs)):
+            self._reporter.info(f"Rebuilding {describe(package)}, with a change of {', '.join(changed)}")
+        with self._backend(package, f"Building {describe(package)}", compiling=True) as (backend, workspace):
+            wheel = backend.wheel(workspace.folder("out"))
+            finish_wheel(wheel, package, workspace, self._cache.root, backend.log, self._reporter)
+            result = workspace.folder("result")
+            wheel.rename(result / wheel.name)
+            (result / _INPUTS).write_text(inputs, encoding="utf-8")
+            if not self.cached(package):  # where locks don't work, another machine may have finished first
+                self._cache.discard(entry)
+                self._cache.publish(result, self._cache.bucket(BUILT_WHEELS) / entry.name)
+        self._reporter.detail(f"Built {wheel.name} in {time.monotonic() - started:.0f} s; the log is {backend.log}")
+        return self.cached(package) or entry / wheel.name
+
+    @contextmanager
+    def _backend(self, package: Package, label: str, *, compiling: bool) -> Iterator[tuple[Backend, Workspace]]:
+        build = package.build or Build()
+        if compiling:
+            toolchain = self._native(build.toolchain) if build.toolchain else None
+            tools = Tools.find(package, self._target, self._interpreter, toolchain)
+        else:
+            tools = Tools.none(self._interpreter)
+        wheels = [self._unpacked(requirement) for requirement in build.requires]
+        origin = self._fetch(package)
+        with self._reporter.task(label), self._cache.staging() as root:
+            source = _prepare_source(package, origin, root / "source")
+            workspace = Workspace(root, source, make_environment(root / "env", self._interpreter, wheels))
+            variables = Variables(package, workspace, tools, self._target.python)
+            locked, settings, files = (
+                variables.fill_all(values, skip_missing=not compiling)
+                for values in (build.env, build.config_settings, build.files)
+            )
+            for name, text in files.items():
+                path = inside(workspace.folder("files"), name)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(text, encoding="utf-8")
+                path.chmod(0o755 if text.startswith("#!") else 0o644)
+            log = self._start_log(package, locked, compiling)
+            yield Backend(package, source, workspace.python, variables.environment() | locked, settings, log), workspace
+
+    def _unpacked(self, requirement: Package) -> UnpackedWheel:
+        wheel = self.wheel(requirement) if requirement.build else self._fetch(requirement)
+        downloaded = requirement.file if not requirement.build else None
+        name = downloaded.name if downloaded else wheel.name
+        return unpack_wheel(self._cache, wheel, downloaded.sha256 if downloaded else sha256_of(wheel), name)
+
+    def _start_log(self, package: Package, locked: dict[str, str], compiling: bool) -> Path:
+        name = f"{package.name}-{self.key(package)[:12]}{'' if compiling else '-metadata'}.log"
+        log = inside(self._cache.bucket(BUILD_LOGS), name)
+        lines = [f"{describe(package)}, for {self._interpreter}"]
+        lines += [f"with {describe(each)}" for each in (package.build or Build()).requires]
+        lines += [f"{name}={shlex.quote(value)}" for name, value in locked.items()]
+        self._cache.write(log, "".join(f"== {line}\n" for line in lines).encode("utf-8", "replace"))
+        self._reporter.detail(f"The log of {describe(package)} is {log}")
+        return log
+
+
+def _changed_inputs(builds: Path, inputs: dict[str, Any]) -> list[str]:
+    """How the inputs differ from those of the most similar build of the same source."""
+    differences = []
+    for path in builds.glob(f"{inputs['name']}-*/{_INPUTS}"):
+        with suppress(OSError, ValueError, AttributeError):
+            earlier = json.loads(path.read_text(encoding="utf-8"))
+            if earlier.get("source") == inputs["source"]:
+                differences.append([name for name in inputs if earlier.get(name) != inputs[name]])
+    return min(differences, key=len, default=[])
+
+
+def _prepare_source(package: Package, origin: Path, folder: Path) -> Path:
+    """The folder to build in. The user's own is built where it is, unless that would change it or reuse old objects."""
+    build, source = package.build or Build(), package.source
+    editable = bool(source and source.editable)
+    if editable and build.patches:
+        hint = "make the change in the folder itself"
+        raise BuildFailed(f"{package.name} is editable, so gpulock won't patch it", hints=[hint])
+    if package.file:
+        extract(origin, package.file.name, folder)
+        entries = list(folder.iterdir())
+        top = entries[0] if len(entries) == 1 and entries[0].is_dir() else folder
+    elif editable or (source and source.kind == "path" and not (build.patches or build.cuda or build.env)):
+        top = origin
+    else:
+        top = shutil.copytree(origin, folder, symlinks=True, ignore=_left_out(package, origin, folder))
+    project = inside(top, source.subdirectory) if source and source.subdirectory else top
+    if not project.is_dir():
+        raise BuildFailed(f"the source of {describe(package)} has no folder `{os.path.relpath(project, top)}`")
+    for patch in build.patches:
+        apply_patch(patch, project, describe(package))
+    return project
+
+
+def _left_out(package: Package, origin: Path, copy: Path) -> Callable[[str, list[str]], list[str]]:
+    is_checkout = bool(package.source and package.source.commit)
+    cache = copy.parents[2]  # which may lie inside the project
+
+    def names_to_skip(parent: str, names: list[str]) -> list[str]:
+        folders = [] if is_checkout else [path for name in names if (path := Path(parent, name)).is_dir()]
+        return [path.name for path in folders if is_by_product(path, origin) or path.samefile(cache)]
+
+    return names_to_skip

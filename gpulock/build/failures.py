@@ -1,0 +1,44 @@
+"""A failed build's log as an error with a cause and a remedy."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+import tomli
+
+from gpulock.errors import GpulockError
+from gpulock.lockfile.model import Package
+
+_LINES_SHOWN = 12
+_WIDEST_LINE = 200
+_BYTES_SEARCHED = 8 << 20
+_COMPILER_ERROR = re.compile(r"^\S.*[:(][0-9]+\)?: (?:fatal |catastrophic )?error\b", re.MULTILINE)
+
+
+class BuildFailed(GpulockError):
+    """A source did not become the wheel that the lock describes."""
+
+
+def describe(package: Package) -> str:
+    return f"{package.name} {package.version}".strip()
+
+
+def explain_failure(package: Package, log: Path) -> BuildFailed:
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _BYTES_SEARCHED))
+        text = file.read().decode("utf-8", "replace").replace("\r\n", "\n")
+    message, hints = f"building {describe(package)} failed", [f"the whole log is in {log}"]
+    for row in tomli.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))["failure"]:
+        if found := re.search(row["pattern"], text, re.MULTILINE):
+            cause, remedy = (row[key].format(*found.groups(), name=package.name) for key in ("cause", "remedy"))
+            return BuildFailed(f"{message}: {cause}", details=_excerpt(text, found, 4), hints=[remedy, *hints])
+    # A compiler's first error says more than the traceback that ends the log.
+    return BuildFailed(message, details=_excerpt(text, _COMPILER_ERROR.search(text), _LINES_SHOWN), hints=hints)
+
+
+def _excerpt(text: str, found: re.Match[str] | None, length: int) -> list[str]:
+    """The lines that lead up to a match, or else the last ones."""
+    before = text[: found.end()] + text[found.end() :].partition("\n")[0] if found else text
+    lines = [line.rstrip() for line in before.splitlines() if line.strip()]
+    return [f"| {line[:_WIDEST_LINE]}" for line in lines[-length:]]

@@ -1,0 +1,98 @@
+"""Everything that decides what a build produces. Equal inputs give equal keys on every machine of one kind."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import platform
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from gpulock.lockfile.model import Build, LockedTarget, Package
+from gpulock.store.disk import sha256_of
+
+_SCHEME = 1  # raise it when gpulock would build something else from the same inputs
+_PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
+_KERNEL_SUFFIXES = (".cu", ".cuh")
+_LARGEST_HASHED_FILE = 1 << 20  # above this it is data, known by its size and date
+
+
+def build_inputs(package: Package, target: LockedTarget, fetch: Callable[[Package], Path]) -> dict[str, Any]:
+    build = package.build or Build()
+    toolchain = target.native.get(build.toolchain or "")
+    requirements = {
+        each.name: digest(build_inputs(each, target, fetch)) if each.build else each.file and each.file.sha256
+        for each in build.requires
+    }
+    machine = target.machine
+    return {
+        "scheme": _SCHEME,
+        "name": package.name,
+        "source": _source_identity(package, fetch),
+        "python": target.python,
+        "platform": [machine.platform, _system_release()],
+        "build requirements": requirements,
+        "variables": dict(build.env),
+        "config settings": dict(build.config_settings),
+        "patches": [digest(patch.text) for patch in build.patches],
+        "files": dict(build.files),
+        "CUDA version": build.cuda,
+        "toolchain": sorted(file.sha256 for file in toolchain.files) if toolchain else None,
+        "machine's tools": [machine.compiler, machine.modules, dict(target.needs.provides)],
+        "GPU code": build.gpu_code,
+        "bundled libraries": build.bundle,
+        "linked libraries": build.links,
+    }
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def is_by_product(path: Path, source: Path) -> bool:
+    """Whether this was left in a source folder by a build or a tool."""
+    if path.parent == source and path.name in ("build", "dist") and not (path / "__init__.py").exists():
+        return True
+    marked = any((path / marker).exists() for marker in ("pyvenv.cfg", "CACHEDIR.TAG"))
+    return marked or path.name == "__pycache__" or path.name.endswith(".egg-info")
+
+
+def _system_release() -> str:
+    """A wheel links to the C library that it was built beside, and one cache may serve several systems."""
+    try:
+        return os.confstr("CS_GNU_LIBC_VERSION") or ""
+    except (AttributeError, ValueError, OSError):
+        return platform.mac_ver()[0].partition(".")[0]
+
+
+def _source_identity(package: Package, fetch: Callable[[Package], Path]) -> list[str | None]:
+    source = package.source
+    subdirectory = source.subdirectory if source else None
+    if package.file:
+        return [package.file.sha256, subdirectory]
+    if source and source.commit:
+        return [source.commit, subdirectory]
+    folder = fetch(package).resolve() / (subdirectory or "")
+    if not (source and source.editable):
+        return [_fingerprint(folder, list(_files_under(folder)))]
+    files = [folder / name for name in _PROJECT_FILES if (folder / name).is_file()]
+    if package.build and package.build.cuda:
+        files += [path for path in _files_under(folder) if path.suffix in _KERNEL_SUFFIXES]
+    return [_fingerprint(folder, files), str(folder)]
+
+
+def _files_under(source: Path) -> Iterator[Path]:
+    for parent, folders, files in os.walk(source):
+        folders[:] = [name for name in folders if name[0] != "." and not is_by_product(Path(parent, name), source)]
+        paths = (Path(parent, name) for name in files if name[0] != "." and name != "gpulock.lock")
+        yield from filter(Path.is_file, paths)
+
+
+def _fingerprint(folder: Path, files: list[Path]) -> str:
+    def identity(path: Path) -> object:
+        status = path.stat()
+        return sha256_of(path) if status.st_size <= _LARGEST_HASHED_FILE else [status.st_size, status.st_mtime_ns]
+
+    return digest({path.relative_to(folder).as_posix(): identity(path) for path in files})

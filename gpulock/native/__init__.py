@@ -1,0 +1,1 @@
+"""Toolkits, compilers, libraries and interpreters that gpulock supplies without root."""

@@ -1,0 +1,159 @@
+"""A native set as one folder, laid out like a CUDA toolkit: bin, include, lib64 and nvvm."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from gpulock.errors import GpulockError, SeveralErrors
+from gpulock.lockfile.model import LockedFile, NativeSet
+from gpulock.native import conda
+from gpulock.native.resolve import download_url
+from gpulock.native.trees import vacant
+from gpulock.progress import Reporter, count, format_size
+from gpulock.store.cache import MOVE_HINT, Cache
+from gpulock.store.disk import require_space
+from gpulock.store.locks import exclusive
+from gpulock.store.placing import Placer
+from gpulock.store.wheels import UnpackedWheel, cached_wheel, unpack_wheel
+
+Download = Callable[..., Path]  # as Indexes.download: (file, advance, url=...)
+
+PREFIXES = "native-v1"
+_DOWNLOADS_AT_ONCE = 4
+_EXPANSION = 2  # CUDA libraries unpack to at least this many times their archive
+_WHEEL_ROOT = re.compile(r"nvidia/[^/]+/")  # nvidia/cublas/lib, or from CUDA 13 nvidia/cu13/lib
+_VERSIONED_LIBRARY = re.compile(r"(lib.+\.so)(\.[0-9]+)+")
+
+
+def install_set(native: NativeSet, download: Download, cache: Cache, reporter: Reporter) -> Path:
+    prefix = installed_prefix(native, cache)
+    if not prefix.is_dir():
+        with exclusive(cache.lock_file(f"native-{prefix.name}"), reporter):
+            if not prefix.is_dir():
+                with cache.staging() as staging:
+                    assemble(native, staging / "prefix", prefix, download, cache, reporter)
+                    _arrange_as_toolkit(staging / "prefix")
+                    cache.publish(staging / "prefix", cache.bucket(PREFIXES) / prefix.name)
+    with suppress(OSError):
+        os.utime(prefix)  # so that pruning keeps it
+    return prefix
+
+
+def installed_prefix(native: NativeSet, cache: Cache) -> Path:
+    """Where the set is, or would be. Packages record their prefix, so a cache that moved gets new ones."""
+    root = cache.root.absolute()
+    identity = b"\0".join([os.fsencode(root), *sorted(file.sha256.encode() for file in native.files)])
+    return root / PREFIXES / hashlib.sha256(identity).hexdigest()[:16]
+
+
+def missing_files(native: NativeSet, cache: Cache) -> list[LockedFile]:
+    """The files whose archives installing the set would need."""
+    return [
+        file
+        for file in (() if installed_prefix(native, cache).is_dir() else native.files)
+        if not _is_unpacked(file, cache)
+    ]
+
+
+def assemble(
+    native: NativeSet, staged: Path, prefix: Path, download: Download, cache: Cache, reporter: Reporter
+) -> None:
+    """Fill `staged` with the set's files, made to work once that folder is renamed to `prefix`."""
+    label = ", ".join(native.specs)
+    _unpack_all([file for file in native.files if not _is_unpacked(file, cache)], label, download, cache, reporter)
+    staged.mkdir()
+    placer = Placer(reporter)
+    for file in sorted(native.files, key=lambda file: (file.is_wheel, file.name)):
+        if not file.is_wheel:
+            conda.place(conda.unpacked_folder(cache, file), file.name, staged, prefix, placer)
+        elif wheel := cached_wheel(cache, file.sha256):
+            _place_wheel(wheel, staged, placer)
+        else:
+            raise GpulockError(f"{file.name} left the cache while it was being installed", hints=["try again"])
+
+
+def _is_unpacked(file: LockedFile, cache: Cache) -> bool:
+    return bool(cached_wheel(cache, file.sha256)) if file.is_wheel else conda.unpacked_folder(cache, file).is_dir()
+
+
+def _unpack_all(files: Sequence[LockedFile], label: str, download: Download, cache: Cache, reporter: Reporter) -> None:
+    if not files:
+        return
+    absent = [file for file in files if not cache.archive(file.sha256).exists()]
+    size = sum(file.size for file in absent)
+    require_space(cache.root, size + _EXPANSION * sum(file.size for file in files), MOVE_HINT)
+    if absent:
+        reporter.info(f"Supplying {label}: {count(len(absent), 'file')} to fetch, {format_size(size)}")
+    largest_first = sorted(files, key=lambda file: -file.size)
+    pool = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
+    try:
+        with reporter.task(f"Fetching {label}", size) as advance:
+            downloads = [
+                pool.submit(download, file, advance if file in absent else None, url=download_url(file))
+                for file in largest_first
+            ]
+            errors = [error for each in downloads if isinstance(error := each.exception(), GpulockError)]
+        if errors:
+            raise errors[0] if len(errors) == 1 else SeveralErrors(errors)
+        with reporter.task(f"Unpacking {label}"):
+            archives = [each.result() for each in downloads]
+            list(pool.map(lambda file, archive: _unpack(file, archive, cache), largest_first, archives))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _unpack(file: LockedFile, archive: Path, cache: Cache) -> None:
+    if file.is_wheel:
+        unpack_wheel(cache, archive, file.sha256, file.name)
+    else:
+        conda.unpack(cache, file, archive)
+
+
+def _place_wheel(wheel: UnpackedWheel, staged: Path, placer: Placer) -> None:
+    placed = []
+    for member in wheel.members:
+        if member.path.startswith(f"{wheel.dist_info}/") or member.path.endswith("/__init__.py"):
+            continue
+        root = _WHEEL_ROOT.match(member.path)
+        relative = member.path[root.end() :] if root else member.path
+        is_program = "bin" in relative.split("/")[:-1]
+        placed.append((member._replace(executable=member.executable or is_program), str(vacant(staged, relative))))
+    placer.place(wheel, placed)
+
+
+def _arrange_as_toolkit(prefix: Path) -> None:
+    """Add the links that build scripts expect. Conda keeps CUDA under targets/, and wheels have no lib64."""
+    if os.name == "nt":
+        return
+    for kind in ("include", "lib"):
+        for folder in sorted(prefix.glob(f"targets/*/{kind}")):
+            _link_entries(folder, prefix / kind)
+    if not (prefix / "lib").is_dir():
+        return
+    for library in sorted((prefix / "lib").iterdir()):
+        if match := _VERSIONED_LIBRARY.fullmatch(library.name):
+            _link(library, library.with_name(match[1]))  # the name that -l looks for
+    if (prefix / "lib64").is_dir() and not (prefix / "lib64").is_symlink():
+        _link_entries(prefix / "lib", prefix / "lib64")
+    _link(prefix / "lib", prefix / "lib64")
+
+
+def _link_entries(source: Path, destination: Path) -> None:
+    destination.mkdir(exist_ok=True)
+    for entry in source.iterdir():
+        link = destination / entry.name
+        if entry.is_dir() and link.is_dir() and not link.is_symlink():
+            _link_entries(entry, link)
+        else:
+            _link(entry, link)
+
+
+def _link(target: Path, link: Path) -> None:
+    if not os.path.lexists(link):
+        link.symlink_to(os.path.relpath(target, link.parent))
