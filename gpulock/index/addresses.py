@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import sys
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -31,17 +29,13 @@ class Remote:
     credentials: Credentials | None = None  # sent to the origin of `url` alone
     vendor: bool = False
 
-    @property
-    def variable_prefix(self) -> str:
-        return _variable_prefix(self.name)
-
 
 def index_remote(name: str, address: str, root: Path, *, vendor: bool = False) -> Remote:
     url, credentials = split_credentials(address.strip())
     if is_local(url):
         return Remote(name, local_path(url, root).as_uri() + "/", vendor=vendor)
     check_address(url, f"the address of index `{name}`")
-    username, password = (os.environ.get(_variable_prefix(name) + part) for part in ("USERNAME", "PASSWORD"))
+    username, password = (os.environ.get(variable_prefix(name) + part) for part in ("USERNAME", "PASSWORD"))
     if username or password:
         written = credentials or Credentials("", "")
         credentials = Credentials(username or written.username, password or written.password)
@@ -115,54 +109,19 @@ def _read_netrc(path: str) -> dict[str, Credentials]:
 
 
 def default_address(from_manifest: str | None = None) -> str:
-    if address := os.environ.get("GPULOCK_INDEX_URL") or from_manifest or _pip_index_url():
+    if address := os.environ.get("GPULOCK_INDEX_URL") or from_manifest:
         return address
+    from gpulock.probe.pip_config import pip_setting
+
+    return pip_setting("index-url", os.environ) or library_default()
+
+
+def library_default() -> str:
     from distlib.locators import default_locator
 
     return str(default_locator.locators[0].base_url)
 
 
-def _variable_prefix(name: str) -> str:
+def variable_prefix(name: str) -> str:
+    """Followed by USERNAME and PASSWORD, it names the variables that hold this index's credentials."""
     return f"GPULOCK_INDEX_{re.sub(r'[^A-Z0-9]', '_', name.upper())}_"
-
-
-def _pip_index_url() -> str | None:
-    if address := os.environ.get("PIP_INDEX_URL"):
-        return address
-    import configparser
-
-    found = {}
-    for path in _pip_config_files():
-        parser = configparser.RawConfigParser(strict=False)
-        try:
-            parser.read(path, encoding="utf-8-sig")
-        except (configparser.Error, UnicodeError):
-            # Going on could send a private package's name to the public index.
-            hint = "mend it, or name the default index in GPULOCK_INDEX_URL"
-            raise UsageError(f"pip's configuration file {path} can't be read", hints=[hint]) from None
-        for section in ("global", "install"):
-            for key in ("index_url", "index-url"):
-                if parser.has_option(section, key):
-                    found[section] = parser.get(section, key).strip()
-    return found.get("install") or found.get("global")
-
-
-def _pip_config_files() -> Iterator[Path]:
-    """In pip's order: a later file wins."""
-    import platformdirs
-
-    named = os.environ.get("PIP_CONFIG_FILE")
-    if named == os.devnull:
-        return
-    name = "pip.ini" if os.name == "nt" else "pip.conf"
-    shared = platformdirs.site_config_dir("pip", appauthor=False, multipath=True).split(os.pathsep)
-    yield from (Path(folder, name) for folder in (shared if os.name == "nt" else [*shared, "/etc"]))
-    if not (named and os.path.exists(named)):
-        home = Path(os.path.expanduser("~"))
-        yield home / ("pip" if os.name == "nt" else ".pip") / name
-        if sys.platform == "darwin":
-            yield home / ".config" / "pip" / name
-        yield platformdirs.user_config_path("pip", appauthor=False, roaming=True) / name
-    yield Path(sys.prefix, name)
-    if named:
-        yield Path(named)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import hashlib
 import os
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
@@ -14,10 +14,10 @@ from typing import IO, TYPE_CHECKING
 from gpulock.errors import GpulockError
 from gpulock.index.addresses import Remote, is_local, local_path, shown
 from gpulock.index.ranges import IDENTITY, content_range, is_encoded
-from gpulock.index.records import cache_failure
 from gpulock.index.transport import Retry, Transport
 from gpulock.progress import Advance
 from gpulock.store.cache import Cache
+from gpulock.store.disk import sha256_of
 
 if TYPE_CHECKING:
     import httpx
@@ -64,21 +64,24 @@ class Downloads:
         """The cache's copy, hashed again once in each run. A damaged one is dropped."""
         try:
             path = self.cache.archive(sha256)
-            if sha256 not in self._verified and hash_file(path) != sha256:
+            if sha256 not in self._verified and sha256_of(path) != sha256:
                 self.transport.reporter.detail(f"Dropping the damaged cache entry {path}")
                 path.unlink()
                 return None
-            archive = Archive(path, path.stat().st_size, sha256)
+            status = path.stat()
         except OSError:
             return None
+        if status.st_nlink == 1:  # otherwise it is also somebody's own file
+            with suppress(OSError):
+                os.utime(path)  # so that `cache prune` keeps it
         self._verified.add(sha256)
-        return archive
+        return Archive(path, status.st_size, sha256)
 
     def fetch(self, remote: Remote, url: str, wanted: Wanted, advance: Advance | None = None) -> Archive:
         if is_local(url):
             return self.adopt(local_path(url), wanted, advance)
-        with self._staged() as path:
-            with path.open("wb") as file:
+        with self.cache.staging() as folder:
+            with (path := folder / "download").open("wb") as file:
                 transfer = _Transfer(self.transport, file, wanted, shown(url), advance)
                 self.transport.get(remote, url, transfer.consume, transfer.headers, progress=lambda: transfer.size)
             return self._publish(path, wanted, shown(url), transfer.digest.hexdigest)
@@ -89,20 +92,16 @@ class Downloads:
             source.open("rb").close()
         except OSError as error:
             raise GpulockError(f"can't read {source}: {error.strerror}") from error
-        with self._staged() as path:
+        with self.cache.staging() as folder:
+            path = folder / "download"
             try:
                 os.link(source.resolve(), path)
             except OSError:
                 shutil.copyfile(source, path)
-            return self._publish(path, wanted, str(source), lambda: hash_file(path, advance))
-
-    @contextmanager
-    def _staged(self) -> Iterator[Path]:
-        try:
-            with self.cache.staging() as folder:
-                yield folder / "download"
-        except OSError as error:
-            raise cache_failure(self.cache.root, error) from error
+            archive = self._publish(path, wanted, str(source), lambda: sha256_of(path))
+        if advance:
+            advance(archive.size)
+        return archive
 
     def _publish(self, path: Path, wanted: Wanted, source: str, find_hash: Callable[[], str]) -> Archive:
         size = path.stat().st_size
@@ -110,11 +109,10 @@ class Downloads:
             raise WrongFile(wanted, source, "size", f"{wanted.size} bytes", f"{size} bytes")
         if wanted.sha256 not in (None, sha256 := find_hash()):
             raise WrongFile(wanted, source, "sha256 hash", wanted.sha256, sha256)
-        try:
-            path.replace(self.cache.archive(sha256))
-        except PermissionError:
-            if not self.cached(sha256):  # on Windows, another process may be reading its own copy
-                raise
+        if path.stat().st_nlink == 1:
+            self.cache.publish(path, self.cache.archive(sha256))
+        elif not self.cached(sha256):
+            path.replace(self.cache.archive(sha256))  # publishing may change permissions, here of somebody's own file
         self._verified.add(sha256)
         return Archive(self.cache.archive(sha256), size, sha256)
 
@@ -175,13 +173,3 @@ class _Transfer:
         if self.advance and self.size > self.reported:
             self.advance(self.size - self.reported)
             self.reported = self.size
-
-
-def hash_file(path: Path, advance: Advance | None = None) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb", buffering=0) as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-            if advance:
-                advance(len(chunk))
-    return digest.hexdigest()

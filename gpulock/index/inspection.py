@@ -53,7 +53,7 @@ class Inspector:
             if known := self._is_recognisable(remote, file) and self._facts.read(key):
                 size, sha256 = known
             else:
-                archive = self._archive(remote, file)
+                archive = self.archive(remote, file)
                 size, sha256 = archive.size, archive.sha256
                 self._facts.write(key, [size, sha256])
         return LockedFile(file.index, file.name, size, sha256)
@@ -88,7 +88,7 @@ class Inspector:
 
         return self._stamps.get((file.url, file.sha256), find)
 
-    def _archive(self, remote: Remote, file: IndexFile) -> Archive:
+    def archive(self, remote: Remote, file: IndexFile) -> Archive:
         def fetch() -> Archive:
             if file.sha256 and (archive := self.downloads.cached(file.sha256)):
                 return archive
@@ -105,13 +105,13 @@ class Inspector:
         if not file.is_wheel:
             from gpulock.index.sdist import sdist_fields
 
-            return sdist_fields(self._archive(remote, file).path, file.project, subdirectory)
+            return sdist_fields(self.archive(remote, file).path, file.project, subdirectory)
         if is_local(file.url):
             return wheel_fields(local_path(file.url), file.project)
         fields = (
             None if self.transport.offline else self._from_metadata_file(remote, file) or self._by_range(remote, file)
         )
-        return fields or wheel_fields(self._archive(remote, file).path, file.project)
+        return fields or wheel_fields(self.archive(remote, file).path, file.project)
 
     def _from_metadata_file(self, remote: Remote, file: IndexFile) -> Fields | None:
         """None if it is missing or wrong, as on mirrors that copy listings but not these files."""

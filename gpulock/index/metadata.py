@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import zipfile
-import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -18,11 +17,12 @@ from packaging.version import Version
 from gpulock.index.legacy import lenient_requirement, repair_specifiers
 from gpulock.index.model import Metadata, UnusableMetadata
 from gpulock.manifest.requirements import without_credentials
+from gpulock.store.archives import DAMAGE
 
 MAX_METADATA_BYTES = 16 << 20
 
+_DAMAGE = (*DAMAGE, OSError, RuntimeError, ValueError, OverflowError)
 _HEADER = re.compile(r"^([\w-]+):(.*(?:\n[ \t].*)*)", re.MULTILINE)
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, OverflowError)
 
 
 class Fields(TypedDict):
@@ -107,12 +107,11 @@ def too_large() -> UnusableMetadata:
 
 
 @contextmanager
-def reading_archive(*more: type[Exception]) -> Iterator[None]:
+def reading_archive() -> Iterator[None]:
     """Turns the many ways in which the standard library rejects a damaged archive into one."""
-    damage = (*_DAMAGE, *more)
     try:
         yield
-    except damage as error:
+    except _DAMAGE as error:
         raise UnusableMetadata(f"it is not a readable archive ({error})") from error
 
 

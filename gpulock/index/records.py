@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import errno
 import hashlib
 import json
 import threading
 import zlib
 from collections.abc import Callable, Hashable
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from gpulock.errors import GpulockError
@@ -56,24 +54,11 @@ class Records:
 
     def write(self, key: str, value: object) -> None:
         payload = json.dumps(value, separators=(",", ":"), check_circular=False).encode()
-        try:
-            self.cache.write(self.cache.bucket(self.bucket) / digest(key), _checksum(payload) + payload)
-        except OSError as error:
-            # Windows refuses to replace a record that another process is reading; that one will do.
-            if not (isinstance(error, PermissionError) and self.read(key) is not None):
-                raise cache_failure(self.cache.root, error) from error
+        self.cache.write(self.cache.bucket(self.bucket) / digest(key), _checksum(payload) + payload)
 
 
 def digest(key: str) -> str:
     return hashlib.sha256(key.encode(errors="replace")).hexdigest()[:40]
-
-
-def cache_failure(root: Path, error: OSError) -> GpulockError:
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    hint = "set GPULOCK_CACHE_DIR to a folder " + (
-        "with more room, or run `gpulock cache prune`" if full else "of yours"
-    )
-    return GpulockError(f"can't write to the cache in {root}: {error.strerror or error}", hints=[hint])
 
 
 def _checksum(payload: bytes) -> bytes:

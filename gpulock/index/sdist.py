@@ -16,9 +16,9 @@ from packaging.utils import canonicalize_name
 from gpulock.index.legacy import lenient_requirement
 from gpulock.index.metadata import Fields, header_fields, parse_headers, read_limited, reading_archive
 from gpulock.index.model import UnusableMetadata
+from gpulock.store.archives import BadArchive, check_limits
 
 DEFAULT_BUILD_REQUIRES = ("setuptools>=40.8.0",)
-MAX_SCANNED_BYTES = 16 << 30
 
 _PROJECT_FILES = ("pyproject.toml", "setup.cfg", "setup.py")
 _EGG_INFO = re.compile(r"(?:[^/]+/){0,2}([^/]+)\.egg-info/(?:PKG-INFO|requires\.txt)")
@@ -27,7 +27,7 @@ Files = Mapping[str, bytes]  # by path below the source's root
 
 
 def sdist_fields(archive: Path, project: str, subdirectory: str | None = None) -> Fields:
-    with reading_archive(tarfile.TarError):
+    with reading_archive():
         files = dict(_archive_files(archive, project, subdirectory))
     return _source_fields(files, project)
 
@@ -67,9 +67,12 @@ def _archive_files(archive: Path, project: str, subdirectory: str | None) -> Ite
                         yield path, read_limited(file)
         return
     with tarfile.open(archive) as tar:
-        for member in tar:
-            if member.offset_data + member.size > MAX_SCANNED_BYTES:
-                raise UnusableMetadata(f"it unpacks to more than the limit of {MAX_SCANNED_BYTES >> 30} GiB")
+        packed = archive.stat().st_size
+        for number, member in enumerate(tar, 1):
+            try:
+                check_limits("it", packed, member.offset_data + member.size, number)
+            except BadArchive as error:
+                raise UnusableMetadata(error.message) from error
             if member.isfile() and (path := wanted(member.name)) and (content := tar.extractfile(member)):
                 yield path, read_limited(content)
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from gpulock import __version__
 from gpulock.errors import GpulockError
-from gpulock.index.addresses import Credentials, Remote, netrc_credentials, origin, shown
+from gpulock.index.addresses import Credentials, Remote, netrc_credentials, origin, shown, variable_prefix
 from gpulock.index.model import IndexUnreachable
 from gpulock.lockfile.model import DIRECT, NATIVE_CHANNEL
 from gpulock.manifest.requirements import without_credentials
@@ -57,7 +57,8 @@ class Refused(IndexUnreachable):
         if status in (401, 403):
             sources = "your netrc file or the URL"
             if remote.name not in (DIRECT, NATIVE_CHANNEL):
-                sources = f"{remote.variable_prefix}USERNAME and {remote.variable_prefix}PASSWORD, {sources}"
+                prefix = variable_prefix(remote.name)
+                sources = f"{prefix}USERNAME and {prefix}PASSWORD, {sources}"
             hints = [f"{'check the' if had_credentials else 'give'} credentials in {sources}"]
         super().__init__(remote.name, f"{_subject(remote)} answered {status} {reason} for {shown(url)}", *hints)
         self.status = status
@@ -212,7 +213,7 @@ class Transport:
         with self._lock:
             if not self._certificates_loaded:
                 self._tls.load_default_certs()  # the system's, or SSL_CERT_FILE and SSL_CERT_DIR
-                if not os.environ.get("SSL_CERT_FILE") and not self._tls.cert_store_stats()["x509_ca"] > 100:
+                if not os.environ.get("SSL_CERT_FILE") and not os.environ.get("SSL_CERT_DIR"):
                     import certifi  # httpx's dependency; Python on macOS and Windows may see few roots or none
 
                     self._tls.load_verify_locations(certifi.where())
