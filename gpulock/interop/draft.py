@@ -111,6 +111,11 @@ class Draft:
         except ValueError:  # another drive
             return path.as_posix()
 
+    def hint(self, backend: str, line: Line) -> None:
+        """A CPU build for one platform or one extra says nothing of the others."""
+        is_general = line.group == MAIN_GROUP and not line.requirement.marker
+        self.backends.add(backend if is_general else "auto")
+
     def changed(self, origin: Origin, after: str | None, *reasons: str, needs_attention: bool = False) -> None:
         before, place = shown(origin.text), shown(origin.place)
         change = Change(place, before, after and shown(after), tuple(map(shown, reasons)), needs_attention)

@@ -76,9 +76,9 @@ def _urls(
         return without_secrets(found.url)
 
     addresses = {**lock.indexes, **manifest.indexes}
-    with Indexes(addresses, Cache.from_environment(), reporter, root=manifest.root) as indexes:
-        with ThreadPoolExecutor(_LISTING_THREADS) as pool:
-            return dict(zip((package.name for package in packages), pool.map(find, packages), strict=True))
+    indexes = Indexes(addresses, Cache.from_environment(), reporter, root=manifest.root)
+    with ThreadPoolExecutor(_LISTING_THREADS) as pool, indexes:
+        return dict(zip((package.name for package in packages), pool.map(find, packages), strict=True))
 
 
 def _losses(manifest: Manifest, packages: Sequence[Package], target: LockedTarget) -> Iterator[str]:

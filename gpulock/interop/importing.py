@@ -13,7 +13,7 @@ from pathlib import Path
 
 from gpulock.documents import read_text, read_toml, write_text
 from gpulock.errors import GpulockError, MalformedFile, UsageError
-from gpulock.interop.draft import Change, Draft, Line, Origin
+from gpulock.interop.draft import Change, Draft, Line, Origin, Unusable
 from gpulock.interop.locations import located_line
 from gpulock.interop.pip_files import MAX_BYTES, PipReader
 from gpulock.interop.pyproject import read_pyproject
@@ -173,9 +173,12 @@ def _leave_pyproject(draft: Draft, path: Path, is_rewritten: bool) -> None:
         draft.remarks.append(f"the extra `{name}` is a group now: `--group {name}`")
     if not draft.project:
         return
-    line = located_line(
-        draft, Origin(draft.relative(path), draft.project), ".", path.parent, draft.project, editable=True
-    )
+    origin = Origin(draft.relative(path), f'name = "{draft.project}"')
+    try:
+        line = located_line(draft, origin, ".", path.parent, draft.project, editable=True)
+    except Unusable as problem:
+        draft.dropped(origin, f"the project itself is not installed: {problem}", needs_attention=True)
+        return
     if is_rewritten and any(each.group == MAIN_GROUP for each in draft.lines):
         line.settings["requires"] = []  # or its metadata would bring the old lines back
     draft.lines.insert(0, line)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from urllib.parse import urlsplit
 
-from gpulock.index.addresses import Remote
+from gpulock.index.addresses import library_default, variable_prefix
 from gpulock.interop import knowledge
 from gpulock.interop.addresses import without_secrets
 from gpulock.interop.draft import Draft, Origin, Unusable
@@ -22,7 +22,7 @@ def add_index(draft: Draft, origin: Origin, address: str, name: str | None = Non
         return DEFAULT_INDEX
     public = without_secrets(address)
     host = _host(public)
-    if host and host.replace(".python.", ".") == _public_host():
+    if host and host.replace(".python.", ".") == _host(library_default()):  # its host before 2018, too
         draft.dropped(origin, "it is the default index")
         return DEFAULT_INDEX
     if name == DEFAULT_INDEX and draft.indexes.get(name, public) != public:
@@ -37,7 +37,7 @@ def add_index(draft: Draft, origin: Origin, address: str, name: str | None = Non
             "serves, or it is taken from the default index"
         ]
     if public != address:
-        prefix = Remote(name, public).variable_prefix
+        prefix = variable_prefix(name)
         reasons.append(f"credentials stay out of the manifest: set {prefix}USERNAME and {prefix}PASSWORD, or use netrc")
     draft.changed(origin, f'[indexes] {name} = "{public}"', *reasons, needs_attention=is_unused or public != address)
     return name
@@ -54,13 +54,6 @@ def _is_known(draft: Draft, origin: Origin, address: str) -> bool:
         draft.backends.update(filter(None, [row.get("backend")]))
         draft.dropped(origin, row["why"])
     return row is not None
-
-
-def _public_host() -> str:
-    """Before 2018 the public index had the same host with `python` in the middle."""
-    from distlib.locators import default_locator
-
-    return _host(str(default_locator.locators[0].base_url))
 
 
 def _host(address: str) -> str:

@@ -59,7 +59,7 @@ def located_line(
     try:
         named = Requirement((name or found) + ("" if "[" in (name or "") else extras))
     except InvalidRequirement as error:
-        raise Unusable("its package's name can't be told; write `name @ location`") from error
+        raise Unusable("it has no valid package name; write `name @ location`") from error
     line.requirement.name, line.requirement.extras = named.name, named.extras
     return line
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
@@ -16,7 +15,7 @@ from gpulock.interop.indexes import add_index
 from gpulock.interop.pip_files import restrict
 from gpulock.interop.pythons import set_python
 from gpulock.interop.ranges import WIDENED, poetry_range
-from gpulock.interop.sources import LOCATION_KEYS, apply_source, key_origin
+from gpulock.interop.sources import LOCATION_KEYS, address_origin, apply_source, key_origin
 from gpulock.manifest.model import DEFAULT_INDEX, EXTRA_PREFIX, MAIN_GROUP
 from gpulock.manifest.read import parse_name
 
@@ -56,7 +55,7 @@ def _read_sources(draft: Draft, poetry: Table) -> dict[str, str]:
         if "url" not in row:
             has_primary |= priority in (None, "primary", "default")
             continue
-        origin = replace(key_origin(draft, row, "url"), text=row.required("url"))
+        origin = address_origin(draft, row)
         is_default = (row.flag("default") or priority in ("default", "primary")) and not has_primary
         has_primary |= is_default
         try:
@@ -111,6 +110,8 @@ def _read_dependency(
             if indexes[source.lower()] != DEFAULT_INDEX:
                 line.settings["index"] = indexes[source.lower()]
                 line.because("its index is a setting of the package")
+            elif line.requirement.marker or line.group != MAIN_GROUP or "markers" in options:
+                draft.backends.add("auto")  # a CPU index for some installs only
         if options.flag("allow-prereleases"):
             line.settings["prerelease"] = True
         if is_new:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -17,7 +19,7 @@ from gpulock.interop.locations import folder_name, located_line
 from gpulock.interop.pip_files import PipReader, parse_line, restrict
 from gpulock.interop.poetry import read_poetry
 from gpulock.interop.pythons import set_python
-from gpulock.interop.sources import apply_source, key_origin
+from gpulock.interop.sources import address_origin, apply_source, key_origin
 from gpulock.manifest.model import DEFAULT_INDEX, EXTRA_PREFIX, MAIN_GROUP
 from gpulock.manifest.read import parse_name
 
@@ -26,6 +28,7 @@ _UV_BUILDS = {"no-binary-package": "source", "no-build-package": "wheel"}
 _UV_READ_ELSEWHERE = ("index", "sources", "package", "workspace", *_UV_LISTS)
 _UV_NEEDING_ATTENTION = {
     "conflicts": "all groups are solved together; keep one of each set that truly conflicts",
+    "exclude-newer": "`exclude-newer` takes a date, such as 2026-12-01",
     "default-groups": "only `dev` is synced by default; name the others with `--group`",
     "dependency-metadata": "write `requires` under [packages.NAME]",
     "extra-build-dependencies": "write `build-requires` under [packages.NAME]",
@@ -154,7 +157,7 @@ def _read_uv(draft: Draft, uv: Table) -> None:
     named = {source.text("index") for name in sources.values() for source in _source_rows(uv.table("sources"), name)}
     indexes = {}
     for row in uv.rows("index"):
-        origin, name = replace(key_origin(draft, row, "url"), text=row.required("url")), row.text("name")
+        origin, name = address_origin(draft, row), row.text("name")
         try:
             if row.text("format") == "flat":
                 add_find_links(draft, origin, origin.text)
@@ -166,6 +169,9 @@ def _read_uv(draft: Draft, uv: Table) -> None:
             if name and name in named:  # going on would take its packages from the public index
                 raise row.error("url", str(problem)) from problem
             draft.dropped(origin, str(problem), needs_attention=True)
+    for name in sorted(set(sources) - {line.name for line in draft.lines if line.installs}):
+        origin = key_origin(draft, uv.table("sources"), sources[name])
+        draft.dropped(origin, "no requirement has that name", needs_attention=True)
     for line in [line for line in draft.lines if line.name in sources and line.installs]:
         _apply_uv_sources(draft, line, uv, sources[line.name], indexes)
     for key in uv:
@@ -190,6 +196,8 @@ def _apply_uv_sources(draft: Draft, line: Line, uv: Table, key: str, indexes: di
             if indexes[index] != DEFAULT_INDEX:
                 line.settings["index"] = indexes[index]
                 line.because("its index is a setting of the package" + (", on every platform" if marker else ""))
+            elif marker or line.requirement.marker or line.group != MAIN_GROUP:
+                draft.backends.add("auto")  # a CPU index for some installs only
             continue
         located = _copy(line, line.group) if marker else line
         try:
@@ -219,6 +227,13 @@ def _use_member(draft: Draft, line: Line, uv: Table) -> None:
     line.because("a workspace member is an editable path requirement")
 
 
+def _is_moment(text: str) -> bool:
+    """uv also takes spans, such as "1 week"."""
+    with suppress(ValueError):
+        return text[4:5] == "-" and datetime.fromisoformat(text.replace("Z", "+00:00")).year < 3000
+    return False
+
+
 def _read_uv_setting(draft: Draft, uv: Table, key: str) -> None:
     origin = key_origin(draft, uv, key)
     if key in ("index-url", "extra-index-url", "find-links"):
@@ -235,7 +250,7 @@ def _read_uv_setting(draft: Draft, uv: Table, key: str) -> None:
         for name in uv.texts(key):
             draft.packages.setdefault(canonicalize_name(name), {})["build"] = _UV_BUILDS[key]
         draft.changed(origin, f'build = "{_UV_BUILDS[key]}"', "it is a setting of each package")
-    elif key == "exclude-newer" and str(uv.values[key])[:4].isdigit():
+    elif key == "exclude-newer" and _is_moment(str(uv.values[key])):
         draft.exclude_newer = str(uv.values[key])
     elif key == "prerelease" and uv.values[key] == "allow":
         draft.prereleases = True

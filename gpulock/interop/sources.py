@@ -14,6 +14,11 @@ def key_origin(draft: Draft, table: Table, key: str) -> Origin:
     return Origin(place, f"{key} = {_written(table.values[key])}")
 
 
+def address_origin(draft: Draft, index: Table) -> Origin:
+    address = index.required("url")
+    return Origin(key_origin(draft, index, "url").place, address)
+
+
 def _written(value: object) -> str:
     if isinstance(value, dict):
         return "{ " + ", ".join(f"{key} = {_written(item)}" for key, item in value.items()) + " }"

@@ -62,7 +62,7 @@ def _strip_extras(draft: Draft, line: Line) -> None:
             if knowledge.matches(row[backend], canonicalize_name(extra)):
                 line.requirement.extras.remove(extra)
                 line.because(row["why"])
-                draft.backends.add(backend)
+                draft.hint(backend, line)
 
 
 def _strip_label(draft: Draft, line: Line) -> None:
@@ -71,7 +71,7 @@ def _strip_label(draft: Draft, line: Line) -> None:
     row = knowledge.find("packages", "label", pin.local or "")
     snapshot = knowledge.find("packages", "snapshot", line.name)
     if row:
-        draft.backends.add(row["backend"])
+        draft.hint(row["backend"], line)
     if snapshot and pin.is_prerelease:
         line.set_range(f"=={pin.base_version}")
         line.because(snapshot["why"], needs_attention=True)
