@@ -6,6 +6,12 @@ import sys
 
 
 def main() -> int:
+    arguments = sys.argv[1:]
+    if "sync" in arguments or "run" in arguments:
+        from gpulock.cli.idle import answer_at_once
+
+        if (status := answer_at_once(arguments)) is not None:
+            return status
     from gpulock.cli.dispatch import dispatch
 
-    return dispatch(sys.argv[1:])
+    return dispatch(arguments)

@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpulock.environment.layout import SCRIPTS, Layout
+from gpulock.environment.layout import Layout
+from gpulock.environment.names import SCRIPTS
 from gpulock.environment.scripts import launchers, with_interpreter
 from gpulock.errors import GpulockError
 from gpulock.progress import Reporter

@@ -6,20 +6,13 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-SCRIPTS = "Scripts" if os.name == "nt" else "bin"
+from gpulock.environment.names import SCRIPTS
 
 
 @dataclass(frozen=True)
 class Layout:
     root: Path
     version: str  # a minor version, such as 3.8
-
-    @classmethod
-    def of(cls, root: Path) -> Layout:
-        """The layout of an environment that exists."""
-        settings = read_settings(root)
-        version = settings.get("version_info") or settings["version"]
-        return cls(root, ".".join(version.split(".")[:2]))
 
     @property
     def site(self) -> str:
@@ -42,8 +35,3 @@ class Layout:
             "headers": f"include/site/python{self.version}/{project}/",
             "data": "",
         }
-
-
-def read_settings(root: Path) -> dict[str, str]:
-    lines = (root / "pyvenv.cfg").read_text(encoding="utf-8", errors="replace").splitlines()
-    return {key.strip(): value.strip() for key, _, value in (line.partition("=") for line in lines)}

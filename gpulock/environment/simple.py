@@ -6,16 +6,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpulock.environment.contents import settle_overlaps, wheel_contents, write_contents
-from gpulock.environment.create import create_virtualenv, python_version
+from gpulock.environment.create import Variables, create_virtualenv, python_version
 from gpulock.environment.layout import Layout
 from gpulock.progress import Reporter
 from gpulock.store.wheels import UnpackedWheel
 
 
-def make_environment(folder: Path, interpreter: Path, wheels: Sequence[UnpackedWheel]) -> Path:
+def make_environment(
+    folder: Path, interpreter: Path, wheels: Sequence[UnpackedWheel], environ: Variables = None
+) -> Path:
     """Make a virtualenv that holds exactly `wheels`, and return its Python."""
-    layout = Layout(folder.absolute(), python_version(interpreter))
-    create_virtualenv(layout.root, interpreter, layout.version, prompt="build")
+    layout = Layout(folder.absolute(), python_version(interpreter, environ))
+    create_virtualenv(layout.root, interpreter, layout.version, "build", environ)
     quiet = Reporter()
     write_contents(settle_overlaps((wheel_contents(wheel, layout) for wheel in wheels), quiet), layout.root, quiet)
     return layout.python

@@ -1,0 +1,39 @@
+"""gpulock cache"""
+
+from __future__ import annotations
+
+import argparse
+
+from gpulock.cli.dispatch import add_common_options
+from gpulock.cli.terminal import Terminal
+from gpulock.progress import format_size
+from gpulock.store import housekeeping
+from gpulock.store.cache import Cache
+
+_ACTIONS = {
+    "dir": "print the cache's folder",
+    "size": "print how much it holds",
+    "prune": f"remove what was not used for {housekeeping.UNUSED_DAYS} days, and archives that are there unpacked",
+    "clean": "remove everything; environments keep working",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
+    for action, summary in _ACTIONS.items():
+        add_common_options(actions.add_parser(action, help=summary, description=summary))
+
+
+def run(args: argparse.Namespace, terminal: Terminal) -> int:
+    cache = Cache.from_environment()
+    if args.action == "dir":
+        terminal.out(str(cache.root))
+        return 0
+    before = housekeeping.size(cache)
+    if args.action == "size":
+        terminal.out(format_size(before))
+        return 0
+    (housekeeping.prune if args.action == "prune" else housekeeping.clean)(cache)
+    after = housekeeping.size(cache)
+    terminal.info(f"Removed {format_size(max(before - after, 0))}; {format_size(after)} is left in {cache.root}")
+    return 0

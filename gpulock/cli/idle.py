@@ -1,0 +1,92 @@
+"""`sync` and `run` when there is nothing to do, without loading argparse or the rest of gpulock.
+
+Whatever this doesn't know, whether an option or an error, is left to the full command.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from gpulock.environment.launch import activated, execute
+from gpulock.sync.idle import Request, Synced, find_synced
+
+_FLAGS = ("-q", "--quiet", "--locked", "--frozen", "--offline")
+_VALUED = ("-C", "--target", "--group", "--no-group", "--extra", "--from")
+
+
+def answer_at_once(arguments: list[str]) -> int | None:
+    options: dict[str, list[str]] = {}
+    words = _take_options(arguments, options)
+    if not words or words[0] not in ("sync", "run") or options.keys() - {"-C", "-q", "--quiet"}:
+        return None
+    is_sync, command = words[0] == "sync", _take_options(words[1:], options)
+    if command[:1] == ["--"] and not is_sync:
+        command = command[1:]
+    if is_sync == bool(command) or "".join(command).startswith("-") or {"--locked", "--frozen"} <= options.keys():
+        return None
+    request = Request(exact=is_sync)
+    request.target, request.frozen = options.get("--target", [""])[-1], "--frozen" in options
+    request.groups, request.no_groups = options.get("--group", []), options.get("--no-group", [])
+    request.extras = options.get("--extra", [])
+    try:
+        before = os.getcwd()
+        os.chdir(options.get("-C", [before])[-1] or before)
+    except OSError:
+        return None
+    synced = all(map(os.path.isdir, options.get("--from", ()))) and find_synced(os.getcwd(), request)
+    if synced and is_sync:
+        _warn(synced)
+        if not options.keys() & {"-q", "--quiet"}:
+            print(up_to_date(synced.folder, synced.target), file=sys.stderr)
+        return 0
+    status = _run(synced, command) if synced else None
+    if "-C" in options:
+        os.chdir(before)
+    return status
+
+
+def up_to_date(folder: str, target: str) -> str:
+    return f"{shown(folder)} is up to date for target `{target}`"
+
+
+def shown(folder: str) -> str:
+    """Short, where the folder is below the current one."""
+    return folder.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def _take_options(words: list[str], options: dict[str, list[str]]) -> list[str]:
+    """Read known options from the front, and give back the rest."""
+    while words:
+        name, equals, value = words[0].partition("=")
+        if words[0] in _FLAGS:
+            words = words[1:]
+        elif name in _VALUED and (equals or (words[1:] and not words[1].startswith("-"))):
+            value, words = (value, words[1:]) if equals else (words[1], words[2:])
+        else:
+            break
+        options.setdefault(name, []).append(value)
+    return words
+
+
+def _warn(synced: Synced) -> None:
+    if synced.warning:
+        coloured = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+        print("\033[1;33mwarning:\033[0m" if coloured else "warning:", synced.warning, file=sys.stderr, flush=True)
+
+
+def _run(synced: Synced, command: list[str]) -> int | None:
+    environ = dict(os.environ)
+    if not {*synced.modules} <= {*environ.get("LOADEDMODULES", "").split(":")}:
+        from gpulock.errors import GpulockError
+        from gpulock.probe.modules import load_modules
+
+        try:
+            environ = load_modules(synced.modules, environ)
+        except GpulockError:
+            return None
+    _warn(synced)
+    try:
+        return execute(command, activated(synced.folder, environ))
+    except OSError:
+        return None

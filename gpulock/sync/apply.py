@@ -1,0 +1,120 @@
+"""Carrying out a plan: get everything, stage it, then change the environment in one transaction."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from gpulock.environment import names
+from gpulock.environment.activation import finish_scripts
+from gpulock.environment.contents import Contents, settle_overlaps, wheel_contents, write_contents
+from gpulock.environment.create import create_virtualenv
+from gpulock.environment.folder import MOVE_HINT
+from gpulock.environment.installed import Distribution, key_note
+from gpulock.environment.transaction import STAGED, commit
+from gpulock.lockfile.model import Package
+from gpulock.native import runtime
+from gpulock.progress import Reporter
+from gpulock.store.disk import require_space
+from gpulock.store.wheels import LARGE
+from gpulock.sync.plan import Plan
+from gpulock.sync.supplier import Supplier
+
+
+def prepare(plan: Plan, supplier: Supplier) -> None:
+    """The slow part, which needs no right to the environment."""
+    with_runtime = plan.needs_runtime and any(package.libraries for package in plan.packages)
+    supplier.gather(plan.install, with_runtime=with_runtime, with_interpreter=plan.needs_virtualenv)
+    supplier.wheels(plan.install)
+
+
+def apply(plan: Plan, supplier: Supplier, project: Path, reporter: Reporter, machine_reporter: Reporter) -> None:
+    """Call it while holding the environment. `machine_reporter` hears of libraries that this machine lacks."""
+    root, site = plan.layout.root, plan.layout.site
+    arriving, leaving = _with_overlapping(plan, supplier, project)
+    python = plan.state.python if plan.state and not plan.needs_virtualenv else supplier.interpreter.version
+    _stage(plan, arriving, supplier, project, reporter)
+    (root / STAGED / names.STATE).write_bytes(plan.new_state(python).encode())
+    staying = {path for each in plan.keep if each not in leaving for path in each.files}
+    files = {path for each in leaving for path in each.files} - staying
+    trees = {each.metadata for each in leaving}
+    if plan.needs_runtime:
+        libraries = runtime.runtime_libraries(plan.target, plan.packages, supplier.native, machine_reporter)
+        libraries.install(root / STAGED, root / STAGED / site)
+        files |= {f"{site}/{runtime.HOOK}.py", f"{site}/{runtime.HOOK}.pth"}
+        trees |= {runtime.FOLDER} if plan.state and plan.state.runtime else set()
+    if plan.starts_afresh:
+        files, trees = set(), set(os.listdir(root)) - {names.MARKER, "lost+found"}
+    commit(root, files, trees, kept_folders={"", names.SCRIPTS, "include", "Include", site})
+    for each in leaving:
+        if not each.files and each.name not in plan.keys:
+            reporter.warn(f"{each.name} has no list of its files, so only its metadata was removed")
+
+
+def _stage(plan: Plan, arriving: list[Contents], supplier: Supplier, project: Path, reporter: Reporter) -> None:
+    small = (file.size for package in arriving for file in package.files.values() if file.size < LARGE)
+    require_space(plan.layout.root, sum(small), MOVE_HINT)
+    staged = plan.layout.root / STAGED
+    (staged / plan.layout.site).mkdir(parents=True)
+    (staged / names.MARKER).mkdir()
+    with ThreadPoolExecutor(1) as beside:
+        creation = beside.submit(_stage_virtualenv, plan, supplier, project) if plan.needs_virtualenv else None
+        write_contents(settle_overlaps(arriving, reporter), staged, reporter)
+        if creation:
+            creation.result()
+
+
+def _stage_virtualenv(plan: Plan, supplier: Supplier, project: Path) -> None:
+    staged = plan.layout.root / STAGED
+    prompt = "".join(letter if letter.isalnum() or letter in "._-" else "_" for letter in project.name) or "gpulock"
+    create_virtualenv(staged, supplier.interpreter.path, plan.target.python, prompt, supplier.environ)
+    finish_scripts(staged, STAGED, plan.target.machine.modules)
+
+
+def _with_overlapping(plan: Plan, supplier: Supplier, project: Path) -> tuple[list[Contents], list[Distribution]]:
+    """A package that stays is installed again if it disagrees about a file with one that comes or goes."""
+    arriving = _contents(plan, plan.install, supplier, project)
+    leaving = list(plan.remove)
+    locked = {package.name: package for package in plan.packages}
+    while affected := [
+        kept for kept in plan.keep if kept.key and kept not in leaving and _disagrees(kept, arriving, leaving)
+    ]:
+        leaving += affected
+        arriving += _contents(plan, [locked[each.name] for each in affected], supplier, project)
+    return arriving, leaving
+
+
+def _disagrees(kept: Distribution, arriving: Iterable[Contents], leaving: Iterable[Distribution]) -> bool:
+    paths = kept.files.keys()
+    if any(kept.files[path] != each.files[path] for each in leaving for path in paths & each.files.keys()):
+        return True
+    return any(kept.files[path] != each.files[path].digest for each in arriving for path in paths & each.files.keys())
+
+
+def _contents(plan: Plan, packages: list[Package], supplier: Supplier, project: Path) -> list[Contents]:
+    contents = []
+    for package, wheel in zip(packages, supplier.wheels(packages), strict=True):
+        notes = key_note(package.name, plan.keys[package.name]) | _direct_url(package, project)
+        contents.append(wheel_contents(wheel, plan.layout, notes))
+    return contents
+
+
+def _direct_url(package: Package, project: Path) -> dict[str, bytes]:
+    """Where a package came from, for `pip freeze` and IDEs, if not from an index."""
+    if not (source := package.source):
+        return {}
+    is_path = source.kind == "path"
+    url = Path(os.path.abspath(project / source.location)).as_uri() if is_path else source.location.removeprefix("git+")
+    record: dict[str, Any] = {"url": url} | ({"subdirectory": source.subdirectory} if source.subdirectory else {})
+    if package.file:
+        record["archive_info"] = {"hash": f"sha256={package.file.sha256}", "hashes": {"sha256": package.file.sha256}}
+    elif source.commit:
+        revision = {"requested_revision": source.reference} if source.reference else {}
+        record["vcs_info"] = {"vcs": "git", "commit_id": source.commit, **revision}
+    else:
+        record["dir_info"] = {"editable": True} if source.editable else {}
+    return {"direct_url.json": json.dumps(record, sort_keys=True).encode()}

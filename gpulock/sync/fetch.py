@@ -1,0 +1,91 @@
+"""Gathering all of a target's files in one folder, from which `sync --offline --from` needs no network."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpulock.errors import GpulockError
+from gpulock.index.client import Indexes
+from gpulock.lockfile.model import WHEELHOUSE, Lock, LockedFile, LockedTarget, Package
+from gpulock.manifest.model import Manifest
+from gpulock.native.interpreter import interpreter_files, write_interpreter_list
+from gpulock.progress import Reporter, count
+from gpulock.store.cache import Cache
+from gpulock.store.disk import explain_disk_errors
+from gpulock.store.paths import inside
+from gpulock.sync.supplier import BUILT_FOLDER, Supplier
+
+
+@dataclass(frozen=True)
+class FetchOptions:
+    folder: Path
+    built: bool = False  # add the wheels that were built on this machine
+    python: bool = False  # add an interpreter
+
+
+def fetch_target(
+    manifest: Manifest, lock: Lock, target: LockedTarget, options: FetchOptions, reporter: Reporter
+) -> list[Path]:
+    """The files that the folder now holds for the target, with all its groups. Nothing else in it is touched."""
+    folder, cache = options.folder, Cache.from_environment()
+    packages = _fetchable(manifest, target, reporter)
+    native = {file for native_set in target.native.values() for file in native_set.files}
+    with Indexes({**lock.indexes, **manifest.indexes}, cache, reporter, root=manifest.root) as indexes:
+        supplier = Supplier(manifest, target, indexes)
+        gatherer, interpreter = supplier.gatherer, None
+        if options.python:
+            version, allowed = target.python, target.python_range
+            interpreter = interpreter_files(version, allowed, target.machine, cache, reporter, offline=indexes.offline)
+            native |= {*interpreter.files}
+        files = _by_name({*native, *(package.file for package in packages if package.file)})
+        gatherer.gather(packages, native, unpack=False)
+        with explain_disk_errors(folder, "name another folder with `--to`"):
+            folder.mkdir(parents=True, exist_ok=True)
+            written = [_put(cache.archive(file.sha256), folder, name) for name, file in files.items()]
+            written += [path for each in packages if not each.file for path in gatherer.bundle(each, folder)]
+            if interpreter:
+                write_interpreter_list(folder, interpreter, target.machine)
+            for package in filter(_is_portable_build, target.packages if options.built else ()):
+                if wheel := supplier.already_built(package):
+                    written.append(_put(wheel, folder, f"{BUILT_FOLDER}/{wheel.parent.name}/{wheel.name}"))
+                else:
+                    reporter.warn(f"{package.name} has not been built here, so only its source is fetched; sync first")
+    return list(dict.fromkeys(written))
+
+
+def _fetchable(manifest: Manifest, target: LockedTarget, reporter: Reporter) -> list[Package]:
+    """Folders travel with the project, and a site's wheelhouse is on the target already."""
+    every = (each for package in target.packages for each in package.with_build_requirements())
+    packages = [each for each in every if each.file or (each.source and each.source.commit)]
+    from_site = {each.file for each in packages if each.file and each.file.index == WHEELHOUSE}
+    if not from_site or any((manifest.root / folder).is_dir() for folder in target.machine.wheelhouse):
+        return packages
+    reporter.info(f"Leaving out {count(len(from_site), 'file')} that `{target.name}` takes from its own wheelhouse")
+    return [each for each in packages if each.file not in from_site]
+
+
+def _is_portable_build(package: Package) -> bool:
+    return package.build is not None and not (package.source and package.source.editable)
+
+
+def _by_name(files: set[LockedFile]) -> dict[str, LockedFile]:
+    named: dict[str, LockedFile] = {}
+    for file in sorted(files):
+        if named.setdefault(file.name, file).sha256 != file.sha256:
+            raise GpulockError(f"two indexes give different files named {file.name}, and one folder can't hold both")
+    return named
+
+
+def _put(source: Path, folder: Path, name: str) -> Path:
+    destination = inside(folder, name)
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    partial = destination.with_name(f".{os.urandom(4).hex()}.partial")
+    try:
+        shutil.copyfile(source, partial)
+        partial.replace(destination)
+    finally:
+        partial.unlink(missing_ok=True)
+    return destination

@@ -1,0 +1,137 @@
+"""What must change for an environment to be what is locked. Nothing here writes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpulock.build.keys import build_inputs, digest
+from gpulock.environment.folder import State, read_state
+from gpulock.environment.installed import Distribution, installed_distributions
+from gpulock.environment.layout import Layout
+from gpulock.errors import GpulockError
+from gpulock.hardware.pythons import python_range
+from gpulock.lockfile.model import RUNTIME, LockedTarget, Package
+from gpulock.probe.modules import load_modules
+from gpulock.probe.toolkits import find_toolkit
+from gpulock.sync.options import SyncOptions
+
+
+class Keys:
+    """What identifies a package as installed: its wheel's hash, or its build's key."""
+
+    def __init__(self, root: Path, target: LockedTarget) -> None:
+        self._root, self._target = root, target
+        self._known: dict[str, str] = {}  # a build can change the folder that it runs in
+
+    def of(self, package: Package) -> str:
+        if package.file and not package.build:
+            return package.file.sha256
+        if (identity := repr(package)) not in self._known:
+            self._known[identity] = digest(build_inputs(package, self._target, self._folder))
+        return self._known[identity]
+
+    def _folder(self, package: Package) -> Path:
+        folder = self._root / (package.source.location if package.source else "")
+        if not folder.is_dir():
+            raise GpulockError(f"{package.name} is locked as the folder {folder}, which is not there")
+        return folder
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: LockedTarget
+    layout: Layout
+    groups: list[str]
+    packages: list[Package]  # all that the environment will hold of the lock
+    keys: dict[str, str]
+    state: State | None
+    install: list[Package]
+    remove: list[Distribution]
+    keep: list[Distribution]
+    spared: list[Distribution]  # of those kept, what the user added
+    needs_virtualenv: bool  # its Python, settings and activation scripts are to be made
+    needs_runtime: bool  # its native libraries are to be placed or removed
+    starts_afresh: bool  # what the folder holds is for another Python
+
+    @property
+    def changes_anything(self) -> bool:
+        same_notes = self.state and (self.state.target, self.state.groups) == (self.target.name, self.groups)
+        return bool(self.install or self.remove or self.needs_virtualenv or self.needs_runtime or not same_notes)
+
+    def new_state(self, python: str) -> State:
+        root = self.state.root if self.state and not self.needs_virtualenv else str(self.layout.root)
+        runtime, modules = _runtime_digest(self.target, self.packages), list(self.target.machine.modules)
+        if self.state and not self.needs_runtime:
+            lacked_toolkit = self.state.lacked_toolkit
+        else:
+            lacked_toolkit = bool(runtime) and _lacks_toolkit(self.target)
+        return State(self.target.name, self.groups, python, root, modules, runtime, lacked_toolkit)
+
+
+def make_plan(target: LockedTarget, root: Path, groups: Sequence[str], options: SyncOptions, known_keys: Keys) -> Plan:
+    state = read_state(root)
+    layout = Layout(root, target.python)
+    if state and not options.exact:
+        groups = sorted({*groups, *state.groups} & {*target.groups})
+    packages = target.selected(groups)
+    keys = {package.name: known_keys.of(package) for package in packages}
+    starts_afresh = state is not None and state.minor_version != target.python
+    present = installed_distributions(Layout(root, state.minor_version) if state else layout)
+    spared = [] if options.exact else [each for each in present if not each.key and each.name not in keys]
+    if starts_afresh and spared:
+        lost = ", ".join(each.name for each in spared)
+        message = f"{root} must be made again for Python {target.python}, which would remove what you added: {lost}"
+        raise GpulockError(message, hints=["run `gpulock sync`"])
+    outdated = options.reinstall or starts_afresh or state is None or not _is_same_folder(state.root, root)
+    good = [] if outdated else [each for each in present if each.key and each.key == keys.get(each.name)]
+    names = [each.name for each in present]
+    good = [each for each in good if names.count(each.name) == 1 and each.is_whole(root)]
+    kept_names = {each.name for each in good}
+    same_runtime = state is not None and state.runtime == _runtime_digest(target, packages)
+    found_toolkit = bool(state and state.lacked_toolkit and options.exact and not _lacks_toolkit(target))
+    return Plan(
+        target=target,
+        layout=layout,
+        groups=list(groups),
+        packages=packages,
+        keys=keys,
+        state=state,
+        install=[package for package in packages if package.name not in kept_names],
+        remove=[each for each in present if each not in good and each not in spared],
+        keep=good + spared,
+        spared=spared,
+        needs_virtualenv=outdated or not _virtualenv_serves(state, target, layout),
+        needs_runtime=outdated or found_toolkit or not same_runtime,
+        starts_afresh=starts_afresh,
+    )
+
+
+def _virtualenv_serves(state: State | None, target: LockedTarget, layout: Layout) -> bool:
+    if state is None or not layout.python.exists() or state.modules != list(target.machine.modules):
+        return False
+    return python_range(target.python_range).contains(state.python)
+
+
+def _is_same_folder(recorded: str, root: Path) -> bool:
+    """One shared home may be mounted under several paths. A folder that was moved or copied is another."""
+    return os.path.exists(recorded) and os.path.samefile(recorded, root)
+
+
+def _runtime_digest(target: LockedTarget, packages: Sequence[Package]) -> str:
+    users = [[package.name, package.imports, package.libraries] for package in packages if package.libraries]
+    supplied = [file.sha256 for file in target.native[RUNTIME].files] if RUNTIME in target.native else []
+    machine = [target.needs.toolkit, dict(target.needs.provides), target.machine.modules]
+    return digest([users, [package.name for package in packages], supplied, machine]) if users else ""
+
+
+def _lacks_toolkit(target: LockedTarget) -> bool:
+    if not target.needs.toolkit:
+        return False
+    environ = dict(os.environ)
+    with suppress(GpulockError):
+        environ = load_modules(target.machine.modules, environ)
+    return find_toolkit(target.needs.toolkit, environ) is None

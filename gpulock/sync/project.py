@@ -1,0 +1,175 @@
+"""Syncing a project, from its manifest to a changed environment."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from gpulock.environment.folder import check_ours, held
+from gpulock.environment.layout import Layout
+from gpulock.environment.names import WORK
+from gpulock.environment.transaction import JOURNAL
+from gpulock.errors import GpulockError, UsageError
+from gpulock.lockfile.model import Lock
+from gpulock.lockfile.read import read_lock
+from gpulock.lockfile.staleness import stale_reasons
+from gpulock.manifest.model import Manifest
+from gpulock.probe.commands import ask
+from gpulock.probe.machine import probe_machine
+from gpulock.probe.modules import NoModuleSystem, load_modules
+from gpulock.progress import Reporter
+from gpulock.store.cache import Cache
+from gpulock.sync.options import SyncOptions, SyncOutcome
+from gpulock.sync.plan import Keys, Plan, make_plan
+from gpulock.sync.stamp import observe_environment, observe_project, observe_sources, write_stamp
+from gpulock.sync.targets import Chooser, chosen_groups
+from gpulock.sync.watch import Observations, machine_fingerprint
+
+Relock = Callable[..., Lock]  # takes add_this_machine, offline and write, as Project.lock does
+
+
+def sync_project(manifest: Manifest, options: SyncOptions, relock: Relock, reporter: Reporter) -> SyncOutcome:
+    options = replace(options, target=options.target or os.environ.get("GPULOCK_TARGET") or None)
+    if options.from_folder and not options.from_folder.is_dir():
+        raise UsageError(f"--from {options.from_folder}: there is no such folder")
+    machine = machine_fingerprint()
+    chooser, observations = _current_lock(manifest, options, relock)
+    while True:  # repeats only if another machine's sync took the folder first
+        if outcome := _Sync(chooser, options, reporter, machine, observations).run():
+            return outcome
+
+
+def _current_lock(manifest: Manifest, options: SyncOptions, relock: Relock) -> tuple[Chooser, Observations]:
+    probe = probe_machine()
+
+    def locked_again(add_this_machine: bool) -> tuple[Chooser, Observations]:
+        lock = relock(add_this_machine=add_this_machine, offline=options.offline, write=not options.dry_run)
+        return (Chooser(manifest, lock, probe), []) if options.dry_run else from_disk()
+
+    def from_disk() -> tuple[Chooser, Observations]:
+        observations = observe_project(manifest)
+        return Chooser(manifest, read_lock(manifest.lock_path), probe), observations
+
+    may_lock = not (options.locked or options.frozen)
+    if not manifest.lock_path.exists():
+        if not may_lock:
+            raise GpulockError(f"there is no {manifest.lock_path}", hints=["run `gpulock lock`"])
+        return locked_again(add_this_machine=True)
+    chooser, observations = from_disk()
+    if not options.frozen and (reasons := stale_reasons(manifest, chooser.lock)):
+        if options.locked:
+            raise GpulockError("gpulock.lock is out of date", details=reasons, hints=["run `gpulock lock`"])
+        chooser, observations = locked_again(all(target.declared for target in chooser.lock.targets.values()))
+    if may_lock and options.exact and not options.target and not manifest.targets and chooser.lacks_entry():
+        return locked_again(add_this_machine=True)
+    return chooser, observations
+
+
+class _Sync:
+    def __init__(
+        self, chooser: Chooser, options: SyncOptions, reporter: Reporter, machine: str | None, seen: Observations
+    ) -> None:
+        self._chooser, self._options, self._reporter, self._machine = chooser, options, reporter, machine
+        self._manifest = chooser.manifest
+        self._choice = chooser.choose(options.target)
+        self._target = self._choice.target
+        self._root = chooser.folder(self._target.name)
+        self._groups = chosen_groups(self._target, options)
+        self._keys = Keys(self._manifest.root, self._target)
+        sources = observe_sources(self._manifest.root, self._target.packages)
+        self._observations = None if sources is None else seen + sources
+
+    def run(self) -> SyncOutcome | None:
+        check_ours(self._root)
+        environment = self._observe()
+        plan = self._plan()
+        interrupted = (self._root / JOURNAL).exists() or (self._options.exact and (self._root / WORK).exists())
+        changing = plan.changes_anything or interrupted
+        warning = self._warning(changing)
+        if warning:
+            self._reporter.warn(warning)
+        if changing and not self._options.dry_run:
+            done = self._change(plan, _Covered(self._reporter) if warning else self._reporter)
+            return _outcome(done, warning) if done else None
+        if self._options.exact and not self._options.dry_run:
+            with suppress(OSError, GpulockError), held(self._root, self._reporter):  # the folder may be read-only
+                self._stamp(plan, environment)
+        return _outcome(plan, warning)
+
+    def _plan(self) -> Plan:
+        return make_plan(self._target, self._root, self._groups, self._options, self._keys)
+
+    def _change(self, plan: Plan, machine_reporter: Reporter) -> Plan | None:
+        from gpulock.index.client import Indexes
+        from gpulock.sync.apply import apply, prepare
+        from gpulock.sync.supplier import Supplier
+
+        manifest, options, reporter = self._manifest, self._options, self._reporter
+        addresses = {**self._chooser.lock.indexes, **manifest.indexes}
+        cache = Cache.from_environment()
+        with Indexes(addresses, cache, reporter, root=manifest.root, offline=options.offline) as indexes:
+            existing = None if plan.needs_virtualenv else plan.layout
+            supplier = Supplier(manifest, self._target, indexes, options.from_folder, existing)
+            if options.reinstall:
+                supplier.distrust_cache(plan.install)
+            prepare(plan, supplier)
+            with held(self._root, reporter):
+                plan = self._plan()  # another sync may have come first
+                if self._chooser.folder(self._target.name) != self._root or (existing and plan.needs_virtualenv):
+                    return None
+                if plan.changes_anything:
+                    apply(plan, supplier, manifest.root, reporter, machine_reporter)
+                self._stamp(plan, self._observe())
+        if plan.changes_anything:
+            _quick_check(plan, supplier.environ, machine_reporter)
+        return plan
+
+    def _warning(self, changing: bool) -> str | None:
+        """One warning for all that this machine lacks: where there is no GPU, nobody expects a driver or a toolkit."""
+        if self._choice.warning:
+            return self._choice.warning if changing or self._options.exact or self._choice.surprising else None
+        try:
+            load_modules(self._target.machine.modules if changing else (), os.environ)
+        except NoModuleSystem as error:
+            return error.message
+        return None
+
+    def _observe(self) -> Observations:
+        return observe_environment(self._manifest, Layout(self._root, self._target.python))
+
+    def _stamp(self, plan: Plan, environment: Observations) -> None:
+        if self._observations is not None:
+            write_stamp(plan, self._chooser, self._machine, self._observations + environment)
+
+
+def _quick_check(plan: Plan, environ: Mapping[str, str], reporter: Reporter) -> None:
+    """The end of every sync that changed something: checks that take a moment, and only warn.
+
+    The GPU and driver were compared with the lock before it began, and missing libraries were reported as it ran.
+    """
+    started = ask([plan.layout.python, "-IBc", "pass"], environ)
+    if not started.ok:
+        reporter.warn(f"{plan.layout.python} does not start: {' '.join(started.err.splitlines()[-1:])}")
+
+
+def _outcome(plan: Plan, warning: str | None) -> SyncOutcome:
+    return SyncOutcome(
+        target=plan.target,
+        folder=plan.layout.root,
+        groups=plan.groups,
+        warning=warning,
+        changed=plan.changes_anything,
+        installed={package.name: package.version for package in plan.install},
+        removed={each.name: each.version for each in plan.remove},
+    )
+
+
+class _Covered(Reporter):
+    """For what an earlier warning about this machine has covered."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self.info = reporter.info  # type: ignore[method-assign]
+        self.task = reporter.task  # type: ignore[method-assign]
+        self.warn = self.detail = reporter.detail  # type: ignore[method-assign]

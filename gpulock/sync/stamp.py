@@ -1,0 +1,91 @@
+"""Leaving the stamp that sync/idle.py reads. Each observation is made before the file that it stands for is read."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from gpulock import __version__
+from gpulock.environment import names
+from gpulock.environment.folder import read_state, replace_note
+from gpulock.environment.layout import Layout
+from gpulock.errors import GpulockError
+from gpulock.lockfile.model import Package
+from gpulock.lockfile.staleness import stale_reasons
+from gpulock.manifest.digest import local_folders, recipe_files
+from gpulock.manifest.model import Manifest
+from gpulock.manifest.read import read_manifest
+from gpulock.sync.plan import Plan
+from gpulock.sync.targets import Choice, Chooser, first_folder
+from gpulock.sync.watch import Observations, observe
+
+_PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "requirements.txt")
+
+
+def observe_project(manifest: Manifest) -> Observations:
+    files = [manifest.path, manifest.lock_path]
+    files += [manifest.root / patch for settings in manifest.packages.values() for patch in settings.patches]
+    files += [folder / name for folder in local_folders(manifest).values() for name in _PROJECT_FILES]
+    with suppress(GpulockError):  # --frozen needs no recipes
+        files += [*recipe_files(manifest), *recipe_files(manifest, "*.patch")]
+    return observe("names", *(manifest.root / folder for folder in manifest.recipes)) + observe("content", *files)
+
+
+def observe_sources(root: Path, packages: Iterable[Package]) -> Observations | None:
+    """None if a build depends on a whole folder's contents, which only a full sync reads."""
+    files = []
+    for package in (each for top in packages for each in top.with_build_requirements()):
+        if package.source and package.source.kind == "path" and not package.file:
+            if not package.source.editable or (package.build and package.build.cuda):
+                return None
+            folder = root / package.source.location / (package.source.subdirectory or "")
+            files += [folder / name for name in _PROJECT_FILES]
+    return observe("content", *files)
+
+
+def observe_environment(manifest: Manifest, layout: Layout) -> Observations:
+    root = layout.root
+    return [
+        *observe("content", root / names.STATE, root / names.SETTINGS, first_folder(manifest) / names.STATE),
+        *observe("folder", root / names.WORK),
+        *observe("file", layout.python),
+        *observe("names", root, root / names.SCRIPTS),
+        *observe("packages", layout.site_packages),
+    ]
+
+
+def write_stamp(plan: Plan, chooser: Chooser, machine: str | None, observations: Observations) -> None:
+    """Call it while holding the environment. A stamp only saves time, so failing to write one is no error."""
+    manifest, target, root = chooser.manifest, plan.target, plan.layout.root
+    with suppress(OSError, GpulockError):
+        if read_manifest(manifest.path) != manifest:  # it was edited before it was observed
+            return
+        state = read_state(root)
+        stamp = {
+            "place": [__version__, str(manifest.path), str(root), bool(os.environ.get("GPULOCK_VENV"))],
+            "target": target.name,
+            "modules": target.machine.modules,
+            "named": _choice(chooser.choose(target.name)),
+            "unnamed": _unnamed_choice(chooser, target.name),
+            "known-groups": target.groups,
+            "groups": plan.groups,
+            "exact": not plan.spared and not (state and state.lacked_toolkit),
+            "lock-is-current": not stale_reasons(manifest, chooser.lock),
+            "machine": machine,
+            "observations": observations,
+        }
+        replace_note(root, names.STAMP, json.dumps(stamp).encode())
+
+
+def _unnamed_choice(chooser: Chooser, name: str) -> dict[str, object] | None:
+    with suppress(GpulockError):
+        if (choice := chooser.choose(None)).target.name == name and not chooser.lacks_entry():
+            return _choice(choice)
+    return None
+
+
+def _choice(choice: Choice) -> dict[str, object]:
+    return {"warning": choice.warning, "surprising": choice.surprising}

@@ -1,0 +1,168 @@
+"""Which locked target this machine gets, which of its groups, and in which folder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from gpulock.environment.folder import read_state
+from gpulock.environment.names import DEFAULT_FOLDER
+from gpulock.errors import GpulockError, UsageError, did_you_mean
+from gpulock.hardware.machine import Machine
+from gpulock.hardware.tables import numbers
+from gpulock.lockfile.model import Lock, LockedTarget
+from gpulock.manifest.model import EXTRA_PREFIX, Manifest
+from gpulock.probe.machine import Probe
+from gpulock.store.paths import inside
+from gpulock.sync.idle import select_groups
+from gpulock.sync.options import SyncOptions
+
+
+class NoTargetFits(GpulockError):
+    pass
+
+
+@dataclass(frozen=True)
+class Choice:
+    target: LockedTarget
+    warning: str | None = None
+    surprising: bool = False  # a GPU is here and won't be used, so even a `run` that changes nothing warns
+
+
+@dataclass(frozen=True)
+class Chooser:
+    manifest: Manifest
+    lock: Lock
+    probe: Probe
+
+    def choose(self, name: str | None) -> Choice:
+        return self._named(name) if name else self._with_warning(self._best(), named=False)
+
+    def lacks_entry(self) -> bool:
+        """Whether a lock of probed machines has none for this one."""
+        fitting = (target for target in self.lock.targets.values() if not self._unmet(target))
+        return not (self._resident() or any(not self._is_stopgap(target) for target in fitting))
+
+    def folder(self, name: str) -> Path:
+        first = first_folder(self.manifest)
+        state = read_state(first)
+        if os.environ.get("GPULOCK_VENV") or not state or state.target == name or state.target not in self.lock.targets:
+            return first
+        return inside(self.manifest.root, f"{DEFAULT_FOLDER}-{name}")
+
+    def _named(self, name: str) -> Choice:
+        if name not in self.lock.targets:
+            hints = ["run `gpulock lock`"] if name in self.manifest.targets else did_you_mean(name, self.lock.targets)
+            raise UsageError(f"the lock has no target `{name}`; it has {', '.join(self.lock.targets)}", hints=hints)
+        target = self.lock.targets[name]
+        if unmet := self._unmet_by_system(target):
+            hint = f"`gpulock fetch --target {name} --to DIR` gathers its files for another machine"
+            raise GpulockError(f"target `{name}` can't be installed here: it {'; it '.join(unmet)}", hints=[hint])
+        return self._with_warning(target, named=True)
+
+    def _best(self) -> LockedTarget:
+        resident = self._resident()
+        fitting = [target for target in self.lock.targets.values() if not self._unmet(target)]
+        if resident:
+            return resident
+        if not fitting:
+            raise self._no_fit()
+        best = max(map(self._rank, fitting))
+        tied = [target for target in fitting if self._rank(target) == best]
+        if len(tied) > 1:
+            message = f"several targets fit this machine equally well: {', '.join(target.name for target in tied)}"
+            raise GpulockError(message, hints=["choose one with `--target NAME`, or set GPULOCK_TARGET"])
+        return tied[0]
+
+    def _resident(self) -> LockedTarget | None:
+        """The target that is already in `.venv`, if this machine should keep it."""
+        state = read_state(first_folder(self.manifest))
+        target = self.lock.targets.get(state.target) if state else None
+        if target is None or self._unmet_by_system(target) or self._is_stopgap(target):
+            return None
+        return None if self.probe.machine.gpus and self._unmet(target) else target
+
+    def _is_stopgap(self, target: LockedTarget) -> bool:
+        """An entry that is for the CPU only because the machine that was probed for it had no GPU."""
+        has_idle_gpu = bool(self.probe.machine.gpus) and self.manifest.backend != "cpu"
+        return has_idle_gpu and not target.declared and not target.machine.gpus
+
+    def _rank(self, target: LockedTarget) -> tuple[bool, ...]:
+        declared, here = target.machine, self.probe.machine
+        same_gpus = {gpu.arch for gpu in declared.gpus} == {gpu.arch for gpu in here.gpus}
+        itself = same_gpus and _branch(declared) in (None, _branch(here))
+        finer = (_branch(declared) == _branch(here), declared.driver == here.driver, declared.glibc == here.glibc)
+        return (itself, target.backend != "cpu", same_gpus, *(itself and same for same in finer))
+
+    def _unmet_by_system(self, target: LockedTarget) -> list[str]:
+        machine = self.probe.machine
+        if target.machine.platform != machine.platform:
+            return [f"is for {target.machine.platform}, and this machine is {machine.platform}"]
+        return target.needs.unmet_by_system(machine)
+
+    def _unmet(self, target: LockedTarget) -> list[str]:
+        return self._unmet_by_system(target) or target.needs.unmet_by_gpu(self.probe.machine)
+
+    def _no_fit(self) -> NoTargetFits:
+        targets = self.lock.targets.values()
+        details = [f"`{target.name}` {'; it '.join(self._unmet(target))}" for target in targets]
+        hints = [f"to lock for this machine too, {self._how_to_add()}"]
+        if installable := [target.name for target in targets if not self._unmet_by_system(target)]:
+            hints.append(f"`--target {installable[0]}` installs that one anyway, as on a login node or in an image")
+        message = f"no locked target fits this machine ({self.probe.machine})"
+        return NoTargetFits(message, details=[*details, *filter(None, [self.probe.gpu_problem])], hints=hints)
+
+    def _how_to_add(self) -> str:
+        return "run `gpulock target add NAME` on it" if self.manifest.targets else "run `gpulock lock` on it"
+
+    def _with_warning(self, target: LockedTarget, named: bool) -> Choice:
+        machine, problem = self.probe.machine, self.probe.gpu_problem
+        if target.needs.gpus and not machine.gpus:
+            wanted = ", ".join(map(str, target.machine.gpus)) or "a GPU"
+            absent = f"no GPU can be used here ({problem})" if problem else "this machine has no GPU"
+            warning = f"target `{target.name}` is for {wanted}, and {absent}: only CPU work will run here"
+            return Choice(target, warning, surprising=bool(problem))
+        if unmet := self._unmet(target):
+            return Choice(target, f"target `{target.name}` {'; it '.join(unmet)}", surprising=True)
+        chosen_on_purpose = self.manifest.backend == "cpu" or target.machine.gpus
+        if target.backend != "cpu" or chosen_on_purpose or not (machine.gpus or problem):
+            return Choice(target)
+        unused = problem or f"{', '.join(map(str, machine.gpus))} will not be used"
+        advice = [] if named or problem else self._gpu_advice()
+        return Choice(target, "; ".join([f"target `{target.name}` is for the CPU: {unused}", *advice]), not named)
+
+    def _gpu_advice(self) -> list[str]:
+        platform = self.probe.machine.platform
+        targets = [each for each in self.lock.targets.values() if each.needs.gpus and each.machine.platform == platform]
+        if fitting := [target.name for target in targets if not self._unmet(target)]:
+            return [f"`--target {fitting[0]}` would use it"]
+        reasons = [f"`{target.name}` {'; it '.join(self._unmet(target))}" for target in targets]
+        return [*reasons, f"to lock for this machine, {self._how_to_add()}"]
+
+
+def first_folder(manifest: Manifest) -> Path:
+    return Path(os.path.abspath(manifest.root / os.path.expanduser(os.environ.get("GPULOCK_VENV") or DEFAULT_FOLDER)))
+
+
+def chosen_groups(target: LockedTarget, options: SyncOptions) -> list[str]:
+    extras = [group.removeprefix(EXTRA_PREFIX) for group in target.groups if group.startswith(EXTRA_PREFIX)]
+    groups = {"main", "dev", *(group for group in target.groups if not group.startswith(EXTRA_PREFIX))}
+    asked = _known("group", options.groups, groups), _known("group", options.no_groups, groups)
+    return sorted(select_groups(*asked, _known("extra", options.extras, extras)) & {*target.groups})
+
+
+def _known(kind: str, asked: Sequence[str], known: Collection[str]) -> list[str]:
+    names = [str(canonicalize_name(name)) for name in asked]
+    for name in names:
+        if name not in known:
+            hints = did_you_mean(name, known) or [f"the {kind}s are {', '.join(sorted(known)) or 'none'}"]
+            raise UsageError(f"there is no {kind} `{name}`", hints=hints)
+    return names
+
+
+def _branch(machine: Machine) -> int | None:
+    return numbers(machine.driver_version)[0] if machine.gpus and machine.driver_version else None
