@@ -7,7 +7,7 @@ import os
 import shlex
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,10 @@ _INPUTS = "inputs.json"
 
 
 class Builder:
-    """`fetch` gives a package's archive, folder or checkout, and `native` the prefix of one of the target's sets."""
+    """`fetch` gives a package's archive, folder or checkout, and `native` the prefix of one of the target's sets.
+
+    `prebuilt` are folders that the user trusts, with copies of the cache's NAME-KEY entries.
+    """
 
     def __init__(
         self,
@@ -46,6 +49,7 @@ class Builder:
         native: Callable[[str], Path],
         cache: Cache,
         reporter: Reporter,
+        prebuilt: Sequence[Path] = (),
     ) -> None:
         self._target = target
         self._interpreter = interpreter
@@ -53,6 +57,7 @@ class Builder:
         self._native = native
         self._cache = cache
         self._reporter = reporter
+        self._prebuilt = prebuilt
         self._known_inputs: dict[str, dict[str, Any]] = {}
 
     def key(self, package: Package) -> str:
@@ -60,7 +65,9 @@ class Builder:
         return digest(self._inputs(package))
 
     def cached(self, package: Package) -> Path | None:
-        return next(self._entry(package).glob("*.whl"), None)
+        entry = self._entry(package)
+        places = (entry, *(folder / entry.name for folder in self._prebuilt))
+        return next((wheel for place in places for wheel in place.glob("*.whl")), None)
 
     def wheel(self, package: Package) -> Path:
         if wheel := self.cached(package):
@@ -120,7 +127,9 @@ class Builder:
         origin = self._fetch(package)
         with self._reporter.task(label), self._cache.staging() as root:
             source = _prepare_source(package, origin, root / "source")
-            workspace = Workspace(root, source, make_environment(root / "env", self._interpreter, wheels))
+            workspace = Workspace(
+                root, source, make_environment(root / "env", self._interpreter, wheels, tools.environ)
+            )
             variables = Variables(package, workspace, tools, self._target.python)
             locked, settings, files = (
                 variables.fill_all(values, skip_missing=not compiling)

@@ -22,6 +22,7 @@ from gpulock.build.variables import Workspace
 from gpulock.hardware.gpus import Gpu
 from gpulock.hardware.tables import numbers
 from gpulock.lockfile.model import Build, Package
+from gpulock.native.libraries import Library
 from gpulock.progress import Reporter
 from gpulock.store.disk import sha256_of
 from gpulock.store.paths import inside
@@ -129,8 +130,8 @@ def _verify_links(build: Build, libraries: list[Path]) -> None:
             needed += elf.needed
         elif pe := read_pe(path):
             needed += (*pe.needed, *pe.delayed)
-    linked = {library_of(name).lower() for name in needed}
-    if missing := [name for name in build.links if name.lower() not in linked]:
+    linked = set(map(library_of, needed))
+    if missing := [name for name in build.links if linked.isdisjoint(Library.named(name).stems)]:
         hint = f"to do without, set `without = {list(missing)}` for the package".replace("'", '"')
         raise _Shortfall(f"without {', '.join(missing)}, which the lock promises", hint)
 

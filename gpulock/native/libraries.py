@@ -1,11 +1,14 @@
-"""Finding native libraries by logical name, such as `cublas`, or `cublas:11` for the soname libcublas.so.11."""
+"""Native libraries by logical name: `cublas`, or `cublas:11` for the soname libcublas.so.11."""
 
 from __future__ import annotations
 
 import fnmatch
+import os
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import tomli
 
@@ -19,32 +22,47 @@ _LEFT_TO_THE_LOADER = ("c", "m", "dl", "rt", "pthread", "util", "stdc++", "gcc_s
 
 
 @cache
-def _table() -> dict[str, dict[str, list[str]]]:
-    return tomli.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+def _table(name: str) -> dict[str, Any]:
+    return tomli.loads(Path(__file__).with_name(f"{name}.toml").read_text(encoding="utf-8"))
 
 
-def file_stems(name: str) -> list[str]:
-    """What `library_of` gives, in lower case, for the files that can be this library."""
-    return [stem.lower() for stem in _table().get(name.lower(), {}).get("files", [name])]
+@dataclass(frozen=True)
+class Library:
+    name: str
+    version: str  # of the soname; empty for any
+    stems: Sequence[str]
+    companions: Sequence[str]  # globs for the stems of libraries that it opens by name
+    wheel: str | None  # how the names of the distributions that hold it begin
 
+    @classmethod
+    def named(cls, text: str) -> Library:
+        name, _, version = text.partition(":")
+        row = _table("libraries").get(name, {})
+        wheel = _table("supply")["libraries"].get(name, {}).get("wheel")
+        return cls(name, version, row.get("files", [name]), row.get("opens", []), wheel)
 
-class LibraryFolders:
-    """Folders in order of preference."""
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}".strip()
 
-    def __init__(self, folders: Iterable[Path]) -> None:
-        self._files = {
-            folder: [path for path in matching(folder, "*") if is_library(path.name)]
-            for folder in dict.fromkeys(folders)
-        }
-
-    def find(self, library: str) -> list[Path]:
-        """The library and its companions, all from the first folder that has it. Empty if none does."""
-        name, _, version = library.partition(":")
-        for files in self._files.values():
-            found = {path: soname for path, soname in _sonames(files, file_stems(name)).items() if _is(soname, version)}
-            if found:
-                return [*_sonames(files, _table().get(name.lower(), {}).get("opens", [])), *found]
+    def find(self, folders: Iterable[Path]) -> list[Path]:
+        """Its files and its companions', all from the first folder that has it. Empty if none does."""
+        for folder in folders:
+            if found := [path for soname, path in _by_soname(folder, self.stems).items() if self._accepts(soname)]:
+                return [*_by_soname(folder, self.companions).values(), *found]
         return []
+
+    def wheel_globs(self) -> list[str]:
+        """Where it would be in site-packages."""
+        if os.name == "nt":
+            return [f"nvidia/*/{folder}/{stem}*.dll" for folder in ("bin", "bin/x86_64") for stem in self.stems]
+        names = [f"{stem}.so.*" for stem in self.companions] + [f"{stem}.so.{self.version}*" for stem in self.stems]
+        return [f"nvidia/*/lib/lib{name}" for name in names]
+
+    def _accepts(self, soname: str) -> bool:
+        if ".so" in soname:
+            wanted = numbers(self.version)
+            return numbers(soname.partition(".so")[2])[: len(wanted)] == wanted
+        return soname.partition("_")[2].startswith(self.version.replace(".", ""))  # cudart64_110.dll
 
 
 def in_loading_order(libraries: Iterable[Path], folders: Sequence[Path]) -> list[Path]:
@@ -68,20 +86,13 @@ def in_loading_order(libraries: Iterable[Path], folders: Sequence[Path]) -> list
     return ordered
 
 
-def _sonames(files: Iterable[Path], stems: Sequence[str]) -> dict[Path, str]:
+def _by_soname(folder: Path, stems: Sequence[str]) -> dict[str, Path]:
     """One file for each soname: the one called by it, if there is one."""
     found: dict[str, Path] = {}
-    for path in files:
-        if any(fnmatch.fnmatchcase(library_of(path.name).lower(), stem) for stem in stems) and path.exists():
+    for path in (path for stem in stems for path in matching(folder, f"*{stem.rstrip('*')}*")):
+        if is_library(path.name) and any(fnmatch.fnmatch(library_of(path.name), stem) for stem in stems):
             elf = read_elf(path)
             soname = elf.soname if elf and elf.soname else path.name
             if (elf or ".so" not in path.name) and (soname not in found or path.name == soname):
                 found[soname] = path
-    return {path: soname for soname, path in found.items()}
-
-
-def _is(soname: str, version: str) -> bool:
-    if ".so" in soname:
-        wanted = numbers(version)
-        return numbers(soname.partition(".so")[2])[: len(wanted)] == wanted
-    return soname.partition("_")[2].startswith(version.replace(".", ""))  # cudart64_110.dll
+    return found

@@ -1,0 +1,14 @@
+"""A reporter that keeps what it is told."""
+
+from gpulock.progress import Reporter
+
+
+class Reports(Reporter):
+    def __init__(self):
+        self.infos, self.warnings = [], []
+
+    def info(self, text):
+        self.infos.append(text)
+
+    def warn(self, text):
+        self.warnings.append(text)
