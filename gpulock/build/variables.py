@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +17,7 @@ from gpulock.build.jobs import parallel_jobs
 from gpulock.hardware.tables import numbers
 from gpulock.lockfile.model import Build, LockedTarget, Package
 from gpulock.probe.commands import ask, folders_in, matching, which
-from gpulock.probe.modules import load_modules
+from gpulock.probe.modules import NoModuleSystem, load_modules
 from gpulock.probe.toolkits import find_toolkit, installed_toolkits
 
 _WINDOWS = os.name == "nt"
@@ -88,7 +89,9 @@ class Tools:
 
     @classmethod
     def find(cls, package: Package, target: LockedTarget, interpreter: Path, toolchain: Path | None) -> Tools:
-        environ = load_modules(target.machine.modules, cls.none(interpreter).environ)
+        environ = cls.none(interpreter).environ
+        with suppress(NoModuleSystem):  # a cluster's target can be synced elsewhere; any missing tool is named below
+            environ = load_modules(target.machine.modules, environ)
         compiler = supplied_compiler(toolchain) if toolchain else None
         if not (version := package.build and package.build.cuda):
             return cls(environ, toolchain, None, compiler)

@@ -89,7 +89,7 @@ def runtime_libraries(
             if not found and not in_wheel and (library.wheel or library.name in target.needs.provides):
                 missing[str(library)] = None
         # Wheels first: a library of the machine may need one of theirs, and they never need the machine's.
-        for module in package.imports:
+        for module in package.imports or [package.name.replace("-", "_")]:
             entries: list[Path | str] = [*libraries.get(module, ()), *globs, *in_loading_order(files, supplied)]
             libraries[module] = list(dict.fromkeys(entries))
     if missing and machine:
