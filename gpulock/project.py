@@ -15,7 +15,7 @@ from gpulock.manifest.read import find_manifest, read_manifest
 from gpulock.progress import Reporter
 
 if TYPE_CHECKING:
-    from gpulock.locking.outcome import LockOutcome
+    from gpulock.locking.outcome import Explanation, LockOutcome
 
 
 class Project:
@@ -33,11 +33,11 @@ class Project:
             raise GpulockError(f"there is no {self.manifest.lock_path}", hints=["run `gpulock lock`"])
         return read_lock(self.manifest.lock_path)
 
-    def stale_reasons(self) -> list[str]:
+    def stale_reasons(self, target: str | None = None) -> list[str]:
         """Why the lockfile doesn't answer the manifest; empty if it does. Makes no request."""
         if not self.manifest.lock_path.exists():
             return ["there is no gpulock.lock"]
-        return stale_reasons(self.manifest, self.read_lock())
+        return stale_reasons(self.manifest, self.read_lock(), target)
 
     def locked_targets(self, name: str | None = None) -> list[LockedTarget]:
         """The named target, or all of them."""
@@ -46,6 +46,21 @@ class Project:
             hints = ["run `gpulock lock`"] if name in self.manifest.targets else did_you_mean(name, targets)
             raise UsageError(f"the lock has no target `{name}`; it has {', '.join(targets)}", hints=hints)
         return [target for target in targets.values() if name in (None, target.name)]
+
+    def locked_target(self, name: str | None = None) -> LockedTarget:
+        """The named target, or the only one."""
+        targets = self.locked_targets(name)
+        if len(targets) != 1:
+            raise UsageError(f"say which target with --target: {', '.join(target.name for target in targets)}")
+        return targets[0]
+
+    def why(self, package: str, target: str | None = None) -> list[Explanation]:
+        """Why each target holds the package, and nothing newer. It consults the indexes."""
+        from gpulock.locking.why import explain_package
+
+        if reasons := self.stale_reasons(target):
+            raise GpulockError("the lock is out of date", details=reasons, hints=["run `gpulock lock`"])
+        return explain_package(self.manifest, self.read_lock(), self.locked_targets(target), package, self.reporter)
 
     def lock(
         self,

@@ -45,8 +45,10 @@ def python_version(interpreter: Path, environ: Variables = None) -> str:
 
 
 def _run(command: Sequence[object], interpreter: Path, environ: Variables) -> str:
+    words = list(map(str, command))
     try:
-        done = subprocess.run(list(map(str, command)), capture_output=True, stdin=subprocess.DEVNULL, env=environ)
+        # It inherits our locks: if we are killed, the next sync must wait until it has stopped writing.
+        done = subprocess.run(words, capture_output=True, stdin=subprocess.DEVNULL, env=environ, close_fds=False)
     except OSError as error:
         raise GpulockError(f"can't run {interpreter}: {error.strerror}") from error
     if done.returncode:

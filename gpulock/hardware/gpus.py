@@ -15,9 +15,9 @@ INTEGRATED = frozenset({(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0)})
 
 _NOISE = re.compile(
     r"\b(nvidia|geforce|tesla|amd|instinct|radeon(?! vii)|generation|blackwell|server|workstation|edition|laptop|mobile|gpu"
-    r"|with|design|max q|pcie|nvl|nvgpu|sxm\d?|dgxs|oam|hbm\d\w?|ac|\d+ ?gb?)\b"
+    r"|with|design|max q|pcie|nvl|nvgpu|sxm\d?|dgxs|oam|hbm\d\w?|ac|sff|\d+ ?gb?)\b"
 )
-_VARIANT = re.compile(r"(ti|super|xtx|xt|gre|sff)+$|(?<=090)d$")
+_VARIANT = re.compile(r"(ti|super|xtx|xt|gre)+$|(?<=090)d$")
 _SERIES = re.compile(r"^(quadro)?(rtx|gtx)?")
 
 

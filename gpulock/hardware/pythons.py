@@ -44,6 +44,17 @@ def full_version(python: str, allowed: SpecifierSet) -> str:
     return next((version for version in versions if allowed.contains(version)), versions[0])
 
 
+def patch_bounds(python: str, allowed: SpecifierSet) -> str | None:
+    """What the range says about the patch releases of one minor version, if anything."""
+    patches = [patch for patch in range(_HIGHEST_PATCH + 1) if allowed.contains(f"{python}.{patch}")]
+    if not patches:
+        return None
+    clauses = [f">={python}.{patches[0]}"] if patches[0] else []
+    clauses += [f"<={python}.{patches[-1]}"] if patches[-1] < _HIGHEST_PATCH else []
+    clauses += [f"!={python}.{patch}" for patch in range(patches[0], patches[-1]) if patch not in patches]
+    return ",".join(clauses) or None
+
+
 def supported_tags(machine: Machine, python: str) -> list[tags.Tag]:
     """The wheel tags that the machine accepts, best first."""
     version = numbers(python)[:2]

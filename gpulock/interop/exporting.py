@@ -52,7 +52,7 @@ def export_requirements(
         )
     index = manifest.indexes.get(DEFAULT_INDEX)
     printable = tuple(map(shown, losses))
-    text = requirements_text(target, packages, urls, printable, index and without_secrets(index))
+    text = requirements_text(target, packages, urls, printable, index and without_secrets(index), manifest.root)
     return Exported(text, sum(1 for package in packages if package.file), printable)
 
 

@@ -15,7 +15,7 @@ from packaging.pylock import Pylock, PylockValidationError
 
 from gpulock.errors import GpulockError
 from gpulock.hardware.pythons import marker_environment
-from gpulock.index.addresses import local_path
+from gpulock.index.addresses import is_local, local_path
 from gpulock.interop.addresses import shown
 from gpulock.lockfile.model import LockedTarget, Package, Source
 
@@ -56,7 +56,7 @@ def _pylock_package(package: Package, urls: Mapping[str, str], root: Path, folde
     where = {}
     if source:
         is_path = source.kind == "path"
-        where = {"path": _relative(root / source.location, folder)} if is_path else {"url": _address(source)}
+        where = {"path": _relative(root / source.location, folder)} if is_path else {"url": _address(source, root)}
         where |= {"subdirectory": source.subdirectory} if source.subdirectory else {}
     if file is None:  # a source tree's version may change with its contents, so the format leaves it out
         assert source
@@ -91,12 +91,18 @@ def _relative(path: Path, folder: Path) -> str:
         return path.as_posix()
 
 
-def _address(source: Source) -> str:
-    return source.location.removeprefix("git+")
+def _address(source: Source, root: Path) -> str:
+    """A repository on this machine is locked as a relative path, and installers want a URL."""
+    return local_path(source.location, root).as_uri() if is_local(source.location) else source.location
 
 
 def requirements_text(
-    target: LockedTarget, packages: Sequence[Package], urls: Mapping[str, str], losses: Sequence[str], index: str | None
+    target: LockedTarget,
+    packages: Sequence[Package],
+    urls: Mapping[str, str],
+    losses: Sequence[str],
+    index: str | None,
+    root: Path,
 ) -> str:
     lines = [f"--index-url {_word(index)}"] if index else []
     lines += [f"--no-binary {_word(each.name)}" for each in packages if each.build and each.file and not each.source]
@@ -107,7 +113,7 @@ def requirements_text(
         if not package.file and package.source:
             editable = "-e " if package.source.editable else ""
             lines.append(
-                f"# Then: pip install --no-deps {editable}{shown(shlex.quote(_tree(package, package.source)))}"
+                f"# Then: pip install --no-deps {editable}{shown(shlex.quote(_tree(package, package.source, root)))}"
             )
     usage = "From the project's folder: pip install --no-deps -r FILE"
     return _heading(target, losses, usage) + "".join(f"{line}\n" for line in lines)
@@ -118,15 +124,15 @@ def _requirement(package: Package, urls: Mapping[str, str]) -> str:
     if source is None:
         return f"{name} @ {_word(urls[package.name])}" if package.name in urls else f"{name}=={_word(package.version)}"
     if source.kind != "path":
-        return f"{name} @ {_word(_address(source))}{_fragment(source)}"
+        return f"{name} @ {_word(source.location)}{_fragment(source)}"
     path = _dotted(source.location)
     is_plain = _word(path) == path and not source.subdirectory
     return path if is_plain else f"file:{quote(path)}{_fragment(source)}"
 
 
-def _tree(package: Package, source: Source) -> str:
+def _tree(package: Package, source: Source, root: Path) -> str:
     if source.kind == "git":
-        return f"{package.name} @ git+{_word(_address(source))}@{source.commit}{_fragment(source)}"
+        return f"{package.name} @ git+{_word(_address(source, root))}@{source.commit}{_fragment(source)}"
     return _dotted(Path(source.location, source.subdirectory or "").as_posix())
 
 

@@ -101,6 +101,7 @@ class LockedTarget:
     python: str  # a minor version, such as 3.8
     backend: str
     declared: bool = True  # False for a machine that was probed because the manifest has no targets
+    cuda: str | None = None  # the newest CUDA that any package is built with; one major for all
     python_range: str | None = None  # bounds on the patch release, where the manifest or a package has any
     needs: Needs = field(default_factory=Needs)
     groups: tuple[str, ...] = ()  # all that can be selected

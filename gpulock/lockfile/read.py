@@ -97,7 +97,7 @@ def _read_target(name: str, table: Table, files: Files) -> LockedTarget:
     table.allow_only(
         (
             *("inputs", "probed", "python", "python-range", "backend", "groups", "direct", "unreachable", "notes"),
-            *("machine", "needs", "native", "packages"),
+            *("cuda", "machine", "needs", "native", "packages"),
         )
     )
     table.required("backend")
@@ -108,6 +108,7 @@ def _read_target(name: str, table: Table, files: Files) -> LockedTarget:
         python=table.convert("python", table.required("python"), _python),
         backend=table.choice("backend", ("cuda", "rocm", "cpu")) or "cpu",
         declared=not table.flag("probed"),
+        cuda=table.parsed("cuda", parse_dotted),
         python_range=table.parsed("python-range", parse_python),
         needs=_read_needs(table.table("needs")),
         groups=table.texts("groups"),

@@ -43,6 +43,7 @@ def _target_sections(target: LockedTarget) -> Iterator[str]:
             "python": target.python,
             "python-range": target.python_range,
             "backend": target.backend,
+            "cuda": target.cuda,
             "groups": target.groups,
             "direct": target.direct,
             "unreachable": target.unreachable,

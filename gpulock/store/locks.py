@@ -28,6 +28,7 @@ def exclusive(path: Path, reporter: Reporter) -> Iterator[None]:
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)  # NFS locks only what is open for writing
     try:
         _share(path)
+        os.set_inheritable(descriptor, True)  # a child started with close_fds=False holds it too, if we are killed
         if _wait_for_file_lock(descriptor, path, reporter):
             with suppress(OSError):  # only a courtesy to those who wait
                 os.write(descriptor, _this_process().ljust(100).encode())

@@ -69,3 +69,9 @@ def write_times(*folders):
 def binary(seed, size=300_000):
     """Large enough to be shared with the cache."""
     return b"\0" + hashlib.shake_128(seed.encode()).digest(size)
+
+
+def faults(**settings):
+    """Variables for a process in which the system misbehaves; see faulty/sitecustomize.py."""
+    variables = {f"FAULT_{name.upper()}": value for name, value in settings.items()}
+    return variables | {"PYTHONPATH": os.path.join(os.path.dirname(__file__), "faulty"), "PYTHONDONTWRITEBYTECODE": "1"}

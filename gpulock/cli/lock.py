@@ -1,0 +1,111 @@
+"""gpulock lock"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from gpulock.cli.terminal import Terminal, format_table
+from gpulock.errors import GpulockError, UsageError
+from gpulock.lockfile.model import LockedTarget, Package
+from gpulock.progress import count, format_size
+from gpulock.project import Project
+
+if TYPE_CHECKING:
+    from gpulock.locking.outcome import LockOutcome
+
+_MAX_ROWS = 25
+_MAX_CHANGES = 30
+_MAX_REASONS = 2
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--check", action="store_true", help="exit 1 if the lock is missing or stale; change nothing")
+    parser.add_argument("-U", "--upgrade", action="store_true", help="let go of every pin")
+    parser.add_argument(
+        "-P", "--upgrade-package", action="append", default=[], metavar="NAME", help="let go of this package's pin"
+    )
+    parser.add_argument("--target", action="append", default=[], metavar="T", help="solve this target alone")
+    parser.add_argument("--offline", action="store_true", help="use only what is in the cache")
+
+
+def run(args: argparse.Namespace, terminal: Terminal) -> int:
+    project = Project.find(reporter=terminal)
+    if not args.check:
+        options = {"upgrade": args.upgrade, "upgrade_packages": args.upgrade_package, "targets": args.target}
+        report(project.lock(**options, offline=args.offline), terminal)
+        return 0
+    if args.upgrade or args.upgrade_package:
+        raise UsageError("--check changes nothing, so it can't be combined with an upgrade")
+    if reasons := [reason for name in args.target or [None] for reason in project.stale_reasons(name)]:
+        raise GpulockError("the lock is out of date", details=reasons, hints=["run `gpulock lock`"])
+    terminal.info("gpulock.lock is up to date")
+    return 0
+
+
+def report(outcome: LockOutcome, terminal: Terminal) -> None:
+    targets = [outcome.lock.targets[name] for name in outcome.held_back]
+    terminal.info(format_table(list(_rows(targets))))
+    for target in targets:
+        prefix = f"{target.name}: " if len(targets) > 1 else ""
+        for line in _held_back_lines(outcome, target):
+            terminal.info(prefix + line)
+        if previous := outcome.previous.targets.get(target.name):
+            for line in _changes(previous, target):
+                terminal.info(prefix + line)
+        for note in target.notes:
+            terminal.warn(prefix + note)
+    terminal.info(
+        f"Locked {count(len(targets), 'target')} in gpulock.lock" if outcome.changed else "gpulock.lock is unchanged"
+    )
+
+
+def _rows(targets: list[LockedTarget]) -> Iterator[list[str]]:
+    yield ["", *(target.name for target in targets)]
+    yield ["python", *(target.python for target in targets)]
+    yield ["backend", *(f"{target.backend} {target.cuda or ''}".strip() for target in targets)]
+    direct = (package for target in targets for name in target.direct if (package := target.package(name)))
+    names = list(dict.fromkeys(min((*package.stands_for, package.name), key=len) for package in direct))
+    for name in names[:_MAX_ROWS]:
+        yield [name, *(_cell(name, target.package(name)) for target in targets)]
+    if len(names) > _MAX_ROWS:
+        yield [f"and {len(names) - _MAX_ROWS} more", *[""] * len(targets)]
+    sizes = (format_size(sum(file.size for file in target.files())) for target in targets)
+    yield [
+        "in all",
+        *(f"{count(len(each.packages), 'package')}, {size}" for each, size in zip(targets, sizes, strict=True)),
+    ]
+
+
+def _cell(name: str, package: Package | None) -> str:
+    if package is None:
+        return "-"
+    remarks = [package.name] if package.name != name else []
+    remarks += [f"built with CUDA {package.build.cuda}"] if package.build and package.build.cuda else []
+    return package.version + (f" ({', '.join(remarks)})" if remarks else "")
+
+
+def _held_back_lines(outcome: LockOutcome, target: LockedTarget) -> Iterator[str]:
+    for name, held in outcome.held_back[target.name].items():
+        package = target.package(name)
+        if package and (causes := [each for each in held if each.by_machine]):
+            reasons = "; ".join(
+                f"{each.releases.removeprefix(f'{name} ')} {each.reason}" for each in causes[-_MAX_REASONS:][::-1]
+            )
+            newer = causes[0].newest != package.version
+            yield f"{name} {package.version}, {f'not {causes[0].newest}' if newer else 'from source'}: {reasons}"
+
+
+def _changes(previous: LockedTarget, target: LockedTarget) -> list[str]:
+    old, new = ({package.name: package.version for package in each.packages} for each in (previous, target))
+    lines = [
+        f"+ {name} {new[name]}"
+        if name not in old
+        else f"- {name} {old[name]}"
+        if name not in new
+        else f"~ {name} {old[name]} -> {new[name]}"
+        for name in sorted(old.keys() | new.keys())
+        if old.get(name) != new.get(name)
+    ]
+    return lines if len(lines) <= _MAX_CHANGES else [f"{len(lines)} packages changed"]

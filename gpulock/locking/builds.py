@@ -1,0 +1,129 @@
+"""Planning a source's build: its variables, its toolchain and what its environment must hold."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from gpulock.documents import read_text
+from gpulock.hardware import cuda as toolkits
+from gpulock.hardware.gpus import Gpu, arch_of
+from gpulock.hardware.tables import Numbers, dotted
+from gpulock.lockfile.model import Build, Patch
+from gpulock.manifest.model import Dependency
+from gpulock.native import supply
+from gpulock.recipes.builds import BuildRule
+from gpulock.solve import fitness
+from gpulock.solve.needs import newest_cuda
+from gpulock.solve.nodes import Candidate
+from gpulock.solve.solver import Solution
+
+_GPU_PLACEHOLDER = re.compile(r"\{(gpus|gpus,|lowest-gpu):([^{}]*)\}")
+
+
+@dataclass(frozen=True)
+class BuildPlan:
+    build: Build  # all but `requires` and `toolchain`, which need the indexes
+    roots: tuple[Dependency, ...]
+    constraints: tuple[Requirement, ...]
+    against: tuple[str, ...]
+    toolchain: supply.Toolchain | None
+    tools: tuple[str, ...]
+
+
+def plan_build(solution: Solution, candidate: Candidate, declared: Sequence[Requirement]) -> BuildPlan:
+    """`declared` are the source's own build requirements."""
+    problem, inspection = solution.solver.problem, solution.inspection(candidate)
+    machine, settings = problem.machine, problem.settings(candidate.name)
+    rules = [rule.build for rule in inspection.rules if rule.build]
+    requires = [*declared, *(each for rule in rules for each in rule.requires), *settings.build_requires]
+    extensions = _extension_rules(solution, requires, rules)
+    rules = [*(rule for found in extensions.values() for rule in found), *rules]
+    requires += [each for found in extensions.values() for rule in found for each in rule.requires]
+    requires += [_exactly(solution, key) for key in extensions]
+    tools = tuple(dict.fromkeys(tool for rule in rules for tool in rule.tools)) if machine.system == "linux" else ()
+    toolchain = _toolchain(solution, candidate, list(extensions), rules, tools)
+    gpus = [_compiled_for(gpu, toolchain.cuda if toolchain else ()) for gpu in machine.gpus]
+
+    def filled(*tables: Mapping[str, str]) -> dict[str, str]:
+        return {name: _fill(value, gpus) for table in tables for name, value in table.items()}
+
+    own_patches = (Patch(PurePath(name).name, read_text(problem.manifest.root / name)) for name in settings.patches)
+    holds_code = toolchain is not None and any(rule.gpu_code for rule in rules)
+    build = Build(
+        env=filled(*(rule.env for rule in rules), settings.env),
+        config_settings=filled(*(rule.config_settings for rule in rules), settings.config_settings),
+        patches=(*(patch for rule in rules for patch in rule.patches), *own_patches),
+        files=filled(*(rule.files for rule in rules)),
+        cuda=dotted(toolchain.cuda) if toolchain else None,
+        gpu_code=tuple(dict.fromkeys(gpu.arch for gpu in gpus)) if holds_code else (),
+        bundle=tuple(glob for rule in rules for glob in rule.bundle),
+        links=tuple(name for rule in rules for name in rule.links if name not in settings.without),
+        metadata=inspection.metadata.origin,
+    )
+    constraints = tuple(each for rule in rules for each in rule.constrains)
+    return BuildPlan(build, tuple(map(Dependency, requires)), constraints, tuple(extensions), toolchain, tools)
+
+
+def _extension_rules(
+    solution: Solution, requires: Sequence[Requirement], rules: Sequence[BuildRule]
+) -> dict[str, list[BuildRule]]:
+    """The locked packages that the source is compiled against, each with what it asks of such builds."""
+    book = solution.solver.problem.book
+    against = {book.key(name) for rule in rules for name in rule.against}
+    found = {}
+    for key in sorted({book.key(canonicalize_name(each.name)) for each in requires} | against):
+        if host := solution.candidates.get(key):
+            asked = [rule.extension for rule in solution.inspection(host).rules if rule.extension]
+            if asked or key in against:
+                found[key] = asked
+    return found
+
+
+def _exactly(solution: Solution, key: str) -> Requirement:
+    line, host = solution.direct().get(key), solution.candidates[key]
+    return line.requirement if line and line.requirement.url else Requirement(f"{host.name}=={host.version}")
+
+
+def _toolchain(
+    solution: Solution, candidate: Candidate, against: list[str], rules: Sequence[BuildRule], tools: tuple[str, ...]
+) -> supply.Toolchain | None:
+    inspection = solution.inspection(candidate)
+    subject = inspection.subject
+    host_cuda = max((solution.inspection(solution.candidates[key]).subject.cuda for key in against), default=())
+    if subject.backend != "cuda" or not (host_cuda or fitness.compiles_cuda(subject, inspection.rules)):
+        return None
+    cuda = subject.cuda if fitness.compiles_cuda(subject, inspection.rules) else host_cuda[:1]
+    libraries = {*inspection.libraries, *(name for rule in rules for name in rule.headers)}
+    return supply.toolchain_for(cuda, host_cuda or newest_cuda(solution), libraries, tools, subject.machine)
+
+
+def _compiled_for(gpu: Gpu, cuda: Numbers) -> Gpu:
+    """A toolkit older than the GPU builds for the nearest capability whose code the GPU runs."""
+    if not cuda or not gpu.capability or toolkits.compiles_for(cuda, gpu.capability):
+        return gpu
+    serving = [each for each in toolkits.capabilities_of(cuda) if each[0] == gpu.capability[0] and each[1] in (0, 6)]
+    return Gpu(gpu.name, arch_of(max(each for each in serving if each <= gpu.capability))) if serving else gpu
+
+
+def _fill(text: str, gpus: Sequence[Gpu]) -> str:
+    """`{gpus:X.Y}` gives 8.0;9.0, `{gpus,:XY}` gives 80,90 and `{lowest-gpu:sm_XY}` gives sm_80."""
+    ordered = sorted(gpus, key=lambda gpu: (gpu.capability, gpu.arch))
+
+    def expand(match: re.Match[str]) -> str:
+        chosen = ordered[:1] if match[1] == "lowest-gpu" else ordered
+        items = dict.fromkeys(_formatted(match[2], gpu) for gpu in chosen)
+        return ("," if match[1].endswith(",") else ";").join(items)
+
+    return _GPU_PLACEHOLDER.sub(expand, text)
+
+
+def _formatted(pattern: str, gpu: Gpu) -> str:
+    if not gpu.capability:
+        return gpu.arch
+    return pattern.replace("X", str(gpu.capability[0])).replace("Y", str(gpu.capability[1]))

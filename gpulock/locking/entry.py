@@ -1,0 +1,188 @@
+"""Turning a solution into a lockfile's target: hashes, build environments and native sets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from packaging.requirements import Requirement
+
+from gpulock.errors import GpulockError
+from gpulock.hardware.tables import dotted, numbers
+from gpulock.lockfile.model import NATIVE_CHANNEL, RUNTIME, Build, LockedFile, LockedTarget, NativeSet, Package
+from gpulock.locking.builds import BuildPlan, plan_build
+from gpulock.locking.catalog import TargetCatalog
+from gpulock.manifest.digest import inputs_digest
+from gpulock.manifest.model import Dependency
+from gpulock.native import supply
+from gpulock.solve import needs
+from gpulock.solve.explain import Explainer
+from gpulock.solve.nodes import Candidate, Extra, base_key
+from gpulock.solve.problem import Problem
+from gpulock.solve.solver import Failure, Solution, Solver
+
+_HASHING_THREADS = 8
+_CONDA_GLIBC = "2.28"  # conda packages are solved for no newer a system, so that the lock fits more machines
+
+
+def pins_of(packages: Sequence[Package], problem: Problem) -> dict[str, Package]:
+    pins = {problem.book.key(package.name): package for package in packages}
+    return {key: package for key, package in pins.items() if key not in problem.upgrading}
+
+
+class EntryMaker:
+    def __init__(self, catalog: TargetCatalog, previous: LockedTarget | None) -> None:
+        """`previous` holds the pins that are to stay."""
+        self._catalog = catalog
+        self._previous = previous
+        self._native: dict[str, NativeSet] = {}
+        self._own_toolkit: str | None = None
+        self._building: list[str] = []
+
+    def target(self, solution: Solution) -> LockedTarget:
+        problem = solution.solver.problem
+        manifest, machine = problem.manifest, problem.machine
+        packages = self.packages(solution, self._previous.packages if self._previous else ())
+        self._add_runtime(solution)
+        builds = {package.name: package.build for package in packages if package.build}
+        required = needs.needs_of(solution, builds, self._own_toolkit)
+        if machine.glibc and any(file.index == NATIVE_CHANNEL for each in self._native.values() for file in each.files):
+            floors = [required.glibc or "", min(machine.glibc, _CONDA_GLIBC, key=numbers)]
+            required = replace(required, glibc=max(floors, key=numbers))
+        groups: dict[str, set[str]] = {package.name: set() for package in packages}
+        for group in manifest.groups:
+            wants = [want for root, wants in solution.solver.roots if root.group == group for want in wants]
+            for node in solution.reached_from(wants):
+                groups[(node.base if isinstance(node, Extra) else solution.candidates[node.key]).name].add(group)
+        return LockedTarget(
+            name=problem.target,
+            machine=machine,
+            inputs=inputs_digest(manifest, machine),
+            python=problem.python,
+            backend=machine.gpu_backend if required.gpus else problem.backend,
+            declared=problem.target in manifest.targets,
+            cuda=dotted(needs.newest_cuda(solution)) or None,
+            python_range=needs.python_bounds(solution),
+            needs=required,
+            groups=tuple(sorted(manifest.groups)),
+            direct=tuple(sorted(solution.candidates[key].name for key in solution.direct())),
+            packages=tuple(replace(package, groups=tuple(sorted(groups[package.name]))) for package in packages),
+            native=self._native,
+            notes=tuple(needs.notes_on(solution, required)),
+        )
+
+    def packages(self, solution: Solution, previous: Sequence[Package]) -> tuple[Package, ...]:
+        candidates = list(solution.candidates.values())
+        with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+            bare = dict(
+                zip(solution.candidates, pool.map(self._catalog.package, (c.file for c in candidates)), strict=True)
+            )
+        edges: dict[str, set[str]] = {key: set() for key in bare}
+        names: dict[str, set[str]] = {key: set() for key in bare}
+        for parent, want in solution.demands():
+            if want.kind == "package":
+                names[want.key].add(want.name)
+                edges.get(base_key(parent.key) if parent else "", set()).add(bare[want.key].name)
+        earlier = pins_of(previous, replace(solution.solver.problem, upgrading=frozenset()))
+        packages = []
+        for key, candidate in solution.candidates.items():
+            inspection = solution.inspection(candidate)
+            extras = {extra for rule in inspection.rules for extra in rule.extras} | solution.extras.get(key, set())
+            package = replace(
+                bare[key],
+                dependencies=tuple(sorted(edges[key] - {candidate.name})),
+                extras=tuple(sorted(extras)),
+                stands_for=tuple(sorted((names[key] | {key}) - {candidate.name})),
+                imports=solution.solver.problem.book.imports(candidate.name) if inspection.libraries else (),
+                libraries=inspection.libraries,
+            )
+            if not candidate.file.is_wheel:
+                package = replace(package, build=self._build(solution, candidate, bare, earlier.get(key)))
+            packages.append(package)
+        return tuple(sorted(packages, key=lambda package: package.name))
+
+    def _build(
+        self, solution: Solution, candidate: Candidate, runtime: Mapping[str, Package], previous: Package | None
+    ) -> Build:
+        if candidate.name in self._building:
+            raise GpulockError(
+                f"{candidate} is needed to build itself: {' > '.join(self._building)} > {candidate.name}"
+            )
+        problem = solution.solver.problem
+        plan = plan_build(
+            solution, candidate, self._catalog.metadata(candidate.file, may_run_backend=False).build_requires
+        )
+        earlier = previous.build.requires if previous and previous.build else ()
+        # Versions that the environment has come first: an extension built with another numpy may not load.
+        pins = {**pins_of(earlier, problem), **runtime}
+        backends = {key: problem.backend_of(key) for key in runtime} if plan.against else {}
+        inner = replace(_for_tools(problem, plan.roots), constraints=plan.constraints, pins=pins, backends=backends)
+        self._building.append(candidate.name)
+        requires = self.packages(self._solved(inner, f"the build requirements of {candidate}"), earlier)
+        self._building.pop()
+        return replace(plan.build, requires=requires, toolchain=self._add_toolchain(plan, candidate, problem))
+
+    def _solved(self, problem: Problem, what: str) -> Solution:
+        result = Solver(problem, self._catalog).solve()
+        if isinstance(result, Failure):
+            lines = Explainer(result.solver).lines(result.dead_end)
+            details = [line.replace("the manifest", "the build") for line in lines]
+            raise GpulockError(f"{what} can't be met on target `{problem.target}`", details=details)
+        return result
+
+    def _add_toolchain(self, plan: BuildPlan, candidate: Candidate, problem: Problem) -> str | None:
+        toolchain = plan.toolchain
+        if toolchain and toolchain.own_toolkit:
+            self._own_toolkit = dotted(toolchain.cuda)
+        conda, wheels = (toolchain.conda, toolchain.wheels) if toolchain else (plan.tools, ())
+        if not conda and not wheels:
+            return None
+        name = f"build-{candidate.name}"[:64]
+        self._add_native(name, conda, wheels, problem)
+        return name
+
+    def _add_runtime(self, solution: Solution) -> None:
+        problem = solution.solver.problem
+        users = [each for each in needs.gpu_users(solution) if each.supply.conda or each.supply.conda_runtime]
+        if users:
+            runtime = supply.runtime_spec((each.subject.cuda for each in users), problem.machine)
+            specs = sorted({spec for each in users for spec in each.supply.conda})
+            self._add_native(RUNTIME, (runtime, *specs), (), problem)
+            if not any(each.supply.conda_runtime for each in users):
+                self._native[RUNTIME] = _without(self._native[RUNTIME], runtime.partition("=")[0])
+
+    def _add_native(self, name: str, conda: tuple[str, ...], wheels: tuple[str, ...], problem: Problem) -> None:
+        specs = (*conda, *wheels)
+        previous = self._previous.native.get(name) if self._previous else None
+        if previous and previous.specs == specs and self._previous and self._previous.machine == problem.machine:
+            self._native[name] = previous
+            return
+        files: list[LockedFile] = list(self._resolve_conda(conda, problem)) if conda else []
+        if wheels:
+            tools = _for_tools(problem, tuple(Dependency(Requirement(wheel)) for wheel in wheels))
+            packages = self.packages(self._solved(tools, "the CUDA toolchain's requirements"), ())
+            files += [package.file for package in packages if package.file]
+        self._native[name] = NativeSet(specs, tuple(sorted(files)))
+
+    def _resolve_conda(self, specs: tuple[str, ...], problem: Problem) -> tuple[LockedFile, ...]:
+        from gpulock.native.resolve import resolve_conda
+
+        indexes, machine = self._catalog.sources.indexes, problem.machine
+        machine = replace(machine, glibc=machine.glibc and min(machine.glibc, _CONDA_GLIBC, key=numbers))
+        return resolve_conda(
+            specs, machine, indexes.cache, indexes.reporter, previous=None, exclude_newer=None, offline=indexes.offline
+        )
+
+
+def _for_tools(problem: Problem, roots: tuple[Dependency, ...]) -> Problem:
+    """The same machine and Python, for packages that are only run while building."""
+    return Problem(
+        problem.target, problem.machine, problem.manifest, problem.book, roots, problem.python, "cpu", role="build"
+    )
+
+
+def _without(native: NativeSet, package: str) -> NativeSet:
+    """The machine's own toolkit serves, and conda's was named only so that the rest would match it."""
+    files = tuple(file for file in native.files if not file.name.rpartition("/")[2].startswith(f"{package}-"))
+    return replace(native, files=files)

@@ -1,0 +1,33 @@
+"""What locking gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from gpulock.lockfile.model import Lock
+from gpulock.lockfile.write import format_lock
+from gpulock.solve.held_back import HeldBack
+
+
+@dataclass(frozen=True)
+class LockOutcome:
+    lock: Lock
+    previous: Lock
+    held_back: Mapping[str, Mapping[str, list[HeldBack]]]  # by solved target, then by package
+
+    @property
+    def changed(self) -> bool:
+        return format_lock(self.lock) != format_lock(self.previous)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Why one target holds a package."""
+
+    target: str
+    package: str  # name and version
+    chains: list[list[str]]  # each leads from the manifest to a requirement on it
+    held_back: list[HeldBack]
+    rules: list[str]  # the reasons of the rules that shaped it
+    upgrade: str | None  # the version that `lock -P` would take, if it is another

@@ -1,0 +1,165 @@
+"""Locking a project: which targets, in what relation to each other, and writing the result."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from gpulock.errors import GpulockError, MalformedFile, SeveralErrors, UsageError, did_you_mean
+from gpulock.hardware.machine import Machine
+from gpulock.lockfile.model import Lock
+from gpulock.lockfile.read import ConflictedLock, parse_lock, read_lock
+from gpulock.lockfile.write import write_lock
+from gpulock.locking.locker import Locker, Upgrade
+from gpulock.locking.outcome import LockOutcome
+from gpulock.manifest.model import DEFAULT_INDEX, Manifest
+from gpulock.manifest.requirements import without_credentials
+from gpulock.progress import Reporter, count
+from gpulock.solve.held_back import HeldBack, Reasons
+from gpulock.solve.solver import Solution
+
+_TARGETS_AT_ONCE = 6
+
+
+@dataclass(frozen=True)
+class LockOptions:
+    upgrade: bool = False
+    upgrade_packages: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()
+    add_this_machine: bool = True
+    offline: bool = False
+    write: bool = True
+
+
+def lock_project(manifest: Manifest, options: LockOptions, reporter: Reporter) -> LockOutcome:
+    previous, is_whole = _previous_lock(manifest, reporter)
+    machines = dict(manifest.targets) or _probed_machines(previous, options.add_this_machine, reporter)
+    for name in options.targets:
+        if name not in machines:
+            raise UsageError(
+                f"there is no target `{name}`",
+                hints=did_you_mean(name, machines) or [f"the targets are {', '.join(machines)}"],
+            )
+    chosen = {name: machine for name, machine in machines.items() if name in (options.targets or machines)}
+    untouched = {name: target for name, target in previous.targets.items() if name in machines and name not in chosen}
+    upgrade = Upgrade(options.upgrade, options.upgrade_packages)
+    with Locker(manifest, previous, upgrade, options.offline, reporter) as locker:
+        with reporter.task(f"Solving for {count(len(chosen), 'target')}"):
+            solutions = _agreeing(locker, chosen, Lock(untouched))
+            targets = untouched | {name: locker.entry(solution) for name, solution in solutions.items()}
+        held_back = {name: _held_back(solution) for name, solution in solutions.items()}
+        known = {locker.book.key(each.name) for target in targets.values() for each in target.packages}
+        for name in sorted(locker.upgrading - known):
+            reporter.warn(f"-P {name}: no target holds that package")
+        addresses = {**previous.indexes, **locker.sources.vendor_addresses, **manifest.indexes}
+    used = {file.index for target in targets.values() for file in target.files()} - {DEFAULT_INDEX}
+    lock = Lock(targets, {name: without_credentials(addresses[name]).rstrip("/") for name in used if name in addresses})
+    outcome = LockOutcome(lock, previous, held_back)
+    if options.write and (outcome.changed or not is_whole):
+        write_lock(lock, manifest.lock_path)
+    return outcome
+
+
+def _previous_lock(manifest: Manifest, reporter: Reporter) -> tuple[Lock, bool]:
+    """The pins to keep, and whether the file holds exactly them."""
+    if not manifest.lock_path.exists():
+        return Lock(), False
+    try:
+        return read_lock(manifest.lock_path), True
+    except ConflictedLock as conflict:
+        merged = Lock()
+        for text in conflict.sides:
+            with suppress(MalformedFile):
+                merged = _merged(merged, parse_lock(text, manifest.lock_path))
+        reporter.info(f"Mending the merge conflict in {manifest.lock_path.name}")
+        return merged, False
+
+
+def _merged(ours: Lock, theirs: Lock) -> Lock:
+    """Where both sides pin a package, the newer pin is kept: one of them upgraded it."""
+    targets = dict(ours.targets)
+    for name, target in theirs.targets.items():
+        both = [*targets.get(name, target).packages, *target.packages]
+        packages = {package.name: package for package in sorted(both, key=lambda package: Version(package.version))}
+        targets[name] = replace(target, inputs="merged", packages=tuple(packages.values()))
+    return Lock(targets, {**ours.indexes, **theirs.indexes})
+
+
+def _probed_machines(previous: Lock, add_this_machine: bool, reporter: Reporter) -> dict[str, Machine]:
+    """Other machines' entries are kept, and this one is added only if none of them fits it."""
+    entries = [target for target in previous.targets.values() if not target.declared]
+    machines = {target.name: target.machine for target in entries}
+    if machines and not add_this_machine:
+        return machines
+    from gpulock.probe.machine import entry_name, probe_machine
+
+    probe = probe_machine()
+    here = probe.machine
+    for target in entries:
+        same_kind = target.machine.platform == here.platform and target.machine.gpu_backend == here.gpu_backend
+        if same_kind and not target.needs.unmet_by_system(here) and not target.needs.unmet_by_gpu(here):
+            return machines
+    if probe.gpu_problem:
+        reporter.warn(f"{probe.gpu_problem.rstrip('.')}; locking for a machine with no GPU")
+    name = entry_name(here)
+    # What a machine merely happens to have installed would tie the entry to that one machine.
+    portable = replace(here, toolkit=None, provides={}, compiler=None) if here.system == "linux" else here
+    return machines | {f"{name}-glibc{here.glibc}" if name in machines else name: portable}
+
+
+def _solve_all(
+    locker: Locker, machines: Mapping[str, Machine], bounds: Mapping[str, Requirement]
+) -> dict[str, Solution]:
+    def attempt(name: str) -> Solution | GpulockError:
+        try:
+            return locker.solve(name, machines[name], bounds)
+        except GpulockError as error:
+            return error
+
+    if len(machines) == 1:
+        results = {name: attempt(name) for name in machines}
+    else:
+        with ThreadPoolExecutor(_TARGETS_AT_ONCE) as pool:
+            results = dict(zip(machines, pool.map(attempt, machines), strict=True))
+    solutions = {name: result for name, result in results.items() if isinstance(result, Solution)}
+    errors = {result.message: result for result in results.values() if isinstance(result, GpulockError)}
+    if errors:
+        hints = [f"`same-versions` added {', '.join(map(str, bounds.values()))}"] if bounds else []
+        if solutions:
+            hints.append(f"the others solve: `gpulock lock {' '.join(f'--target {name}' for name in solutions)}`")
+        raise SeveralErrors(errors.values(), hints=hints) if hints or len(errors) > 1 else next(iter(errors.values()))
+    return solutions
+
+
+def _agreeing(locker: Locker, machines: Mapping[str, Machine], untouched: Lock) -> dict[str, Solution]:
+    """Lower each package in `same-versions` to the oldest that any target got, until they all agree."""
+    bounds: dict[str, Requirement] = {}
+    for name in locker.manifest.same_versions:
+        if kept := [package for target in untouched.targets.values() if (package := target.package(name))]:
+            bounds[name] = Requirement(f"{name}=={Version(kept[0].version).public}")
+    while True:
+        solutions = _solve_all(locker, machines, bounds)
+        lowered = {}
+        for name in locker.manifest.same_versions:
+            chosen = (solution.candidates.get(locker.book.key(name)) for solution in solutions.values())
+            if len(versions := {Version(candidate.version.public) for candidate in chosen if candidate}) > 1:
+                lowered[name] = Requirement(f"{name}<={min(versions)}")
+        if not lowered:
+            return solutions
+        bounds |= lowered
+
+
+def _held_back(solution: Solution) -> dict[str, list[HeldBack]]:
+    """For the direct dependencies, the GPU packages and whatever has to be compiled or nearly had to."""
+    reasons, book, direct = Reasons(solution), solution.solver.problem.book, solution.direct()
+    found = {}
+    for key, candidate in solution.candidates.items():
+        uses_gpu = candidate.cuda and candidate.subject.backend != "cpu" and not book.is_cuda_library(candidate.name)
+        held = reasons.held_back(key, asked_only=True)
+        found[candidate.name] = [each for each in held if key in direct or uses_gpu or each.spares_compiling]
+    return {name: held for name, held in found.items() if held}

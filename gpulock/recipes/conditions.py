@@ -1,0 +1,132 @@
+"""The `when` of a rule, and the file and machine that it is tested against."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import date
+from fnmatch import fnmatchcase
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import Version
+
+from gpulock.documents import InvalidValue, Table
+from gpulock.hardware.machine import Machine
+from gpulock.hardware.tables import Numbers, dotted
+
+CONDITION_KEYS = (
+    *("name", "version", "backend", "platform", "python", "kind", "index", "flavour", "cuda", "gpu", "extra"),
+    *("not-extra", "provides", "lacks", "compiler", "role", "released-before"),
+)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One file of one release, on one machine."""
+
+    name: str
+    version: Version
+    machine: Machine
+    python: str
+    backend: str
+    kind: str = "wheel"
+    index: str = "default"  # default, vendor or other
+    cuda: Numbers = ()
+    extra: str | None = None  # set while asking what this one extra adds
+    asked_extras: frozenset[str] = frozenset()  # those on the manifest's own line
+    role: str = "run"  # or "build", in another package's build environment
+    released: date | None = None
+
+
+@dataclass(frozen=True)
+class Condition:
+    """All that is given must hold; a list holds if any of its items does."""
+
+    name: tuple[str, ...] = ()
+    version: tuple[SpecifierSet, ...] = ()
+    backend: tuple[str, ...] = ()
+    platform: tuple[str, ...] = ()
+    python: tuple[SpecifierSet, ...] = ()
+    kind: str | None = None
+    index: str | None = None
+    flavour: tuple[str, ...] = ()
+    cuda: tuple[SpecifierSet, ...] = ()
+    gpu: tuple[SpecifierSet, ...] = ()
+    extra: str | None = None
+    not_extra: tuple[str, ...] = ()
+    provides: str | None = None
+    lacks: str | None = None
+    compiler: tuple[str, ...] = ()
+    role: str | None = None
+    released_before: date | None = None
+
+    def holds(self, subject: Subject) -> bool:
+        machine = subject.machine
+        return (
+            self.extra == subject.extra
+            and self.kind in (None, subject.kind)
+            and self.index in (None, subject.index)
+            and self.role in (None, subject.role)
+            and _globbed(self.backend, subject.backend)
+            and _globbed(self.name, subject.name)
+            and _globbed(self.platform, machine.platform)
+            and _globbed(self.flavour, subject.version.local or "")
+            and _globbed(self.compiler, machine.compiler or "")
+            and _within(self.version, [subject.version.public])
+            and _within(self.python, [subject.python])
+            and _within(self.cuda, [dotted(subject.cuda)] if subject.cuda else [])
+            and _within(self.gpu, [dotted(gpu.capability) for gpu in machine.gpus if gpu.capability])
+            and not any(matches_any(self.not_extra, extra) for extra in subject.asked_extras)
+            and self.provides in (None, *machine.provides)
+            and self.lacks not in machine.provides
+            and (not self.released_before or (subject.released or date.max) < self.released_before)
+        )
+
+
+def matches_any(globs: Iterable[str], text: str) -> bool:
+    return any(fnmatchcase(text, glob) for glob in globs)
+
+
+def _globbed(globs: tuple[str, ...], text: str) -> bool:
+    return not globs or matches_any(globs, text)
+
+
+def _within(ranges: tuple[SpecifierSet, ...], versions: list[str]) -> bool:
+    return not ranges or any(each.contains(version, prereleases=True) for each in ranges for version in versions)
+
+
+def parse_range(text: str) -> SpecifierSet:
+    """A PEP 440 range; a bare `2.5` means 2.5.*."""
+    try:
+        return SpecifierSet(f"=={text}.*" if text[:1].isdigit() else text)
+    except InvalidSpecifier as error:
+        raise InvalidValue(f"`{text}` is not a version range such as >=2.1,<3") from error
+
+
+def _parse_backend(text: str) -> str:
+    if text not in ("cuda", "rocm", "cpu"):
+        raise InvalidValue(f"`{text}` is not one of cuda, rocm, cpu")
+    return text
+
+
+def read_condition(table: Table) -> Condition:
+    table.allow_only(CONDITION_KEYS)
+    return Condition(
+        name=table.texts("name"),
+        version=table.parsed_list("version", parse_range),
+        backend=table.parsed_list("backend", _parse_backend),
+        platform=table.texts("platform"),
+        python=table.parsed_list("python", parse_range),
+        kind=table.choice("kind", ("wheel", "source")),
+        index=table.choice("index", ("default", "vendor", "other")),
+        flavour=table.texts("flavour"),
+        cuda=table.parsed_list("cuda", parse_range),
+        gpu=table.parsed_list("gpu", parse_range),
+        extra=table.text("extra"),
+        not_extra=table.texts("not-extra"),
+        provides=table.text("provides"),
+        lacks=table.text("lacks"),
+        compiler=table.texts("compiler"),
+        role=table.choice("role", ("run", "build")),
+        released_before=table.parsed("released-before", date.fromisoformat),
+    )

@@ -1,0 +1,94 @@
+"""One recipe file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from gpulock.documents import Table, read_toml
+from gpulock.manifest.read import parse_name
+from gpulock.recipes.conditions import matches_any
+from gpulock.recipes.rules import Rule, read_rule
+
+RECIPE_KEYS = ("names", "extend", "imports", "cuda-library", "covers", "family", "vendor", "rule")
+
+
+@dataclass(frozen=True)
+class Family:
+    """Distributions that write the same files, so that an environment holds one. `name` stands for any of them."""
+
+    name: str
+    members: tuple[str, ...]
+    stand_ins: Mapping[str, tuple[str, ...]]  # what else will do when another package asks for a member
+    why: str
+
+
+@dataclass(frozen=True)
+class Vendor:
+    """A maker's own index, consulted for its packages alone."""
+
+    name: str
+    address: str
+    flavours: tuple[str, ...]  # each is an index of its own, below `address`
+    packages: tuple[str, ...]  # globs; all of these come in one flavour
+    companions: tuple[str, ...]  # globs for what a flavour requires and the default index lacks
+    why: str
+
+    def index_name(self, flavour: str) -> str:
+        return f"{self.name}-{flavour}" if flavour else self.name
+
+    def serves(self, name: str) -> bool:
+        return matches_any(self.packages + self.companions, name)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    names: tuple[str, ...]  # globs for the distributions that it describes
+    extend: bool = False  # a project's recipe adds to the bundled one of its name, instead of replacing it
+    imports: tuple[str, ...] = ()
+    cuda_library: bool = False  # part of CUDA: requiring it tells a package's CUDA version
+    covers: str | None = None  # the newest release that the rules were checked against
+    family: Family | None = None
+    vendor: Vendor | None = None
+    rules: tuple[Rule, ...] = ()
+
+
+def read_recipe(path: Path) -> Recipe:
+    table = read_toml(path)
+    table.allow_only(RECIPE_KEYS)
+    name = canonicalize_name(path.stem)
+    family = _read_family(name, table.table("family")) if "family" in table else None
+    return Recipe(
+        name=name,
+        names=table.texts("names") or (family.members if family else (name,)),
+        extend=table.flag("extend"),
+        imports=table.texts("imports"),
+        cuda_library=table.flag("cuda-library"),
+        covers=table.text("covers"),
+        family=family,
+        vendor=_read_vendor(table.table("vendor")) if "vendor" in table else None,
+        rules=tuple(map(read_rule, table.rows("rule"))),
+    )
+
+
+def _read_family(name: str, table: Table) -> Family:
+    table.allow_only(("members", "stand-ins", "why"))
+    stand_ins = table.table("stand-ins")
+    members = tuple(map(canonicalize_name, table.texts("members")))
+    return Family(name, members, {member: stand_ins.texts(member) for member in stand_ins}, table.required("why"))
+
+
+def _read_vendor(table: Table) -> Vendor:
+    table.allow_only(("name", "address", "flavours", "packages", "companions", "why"))
+    return Vendor(
+        name=table.convert("name", table.required("name"), parse_name),
+        address=table.required("address"),
+        flavours=table.parsed_list("flavours", parse_name),
+        packages=table.texts("packages"),
+        companions=table.texts("companions"),
+        why=table.required("why"),
+    )

@@ -1,0 +1,85 @@
+"""One rule: a condition, effects and a reason. docs/recipes.md describes each effect."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+
+from gpulock.documents import Table
+from gpulock.hardware.code import DeviceCode, parse_code_target
+from gpulock.hardware.tables import Numbers, numbers, parse_dotted
+from gpulock.manifest.requirements import parse_requirement
+from gpulock.recipes.builds import BuildRule, read_build_rule
+from gpulock.recipes.conditions import Condition, parse_range, read_condition
+
+EFFECT_KEYS = (
+    *("requires", "constrains", "drops", "declares", "extras", "python", "cuda", "cuda-is-version", "cubin", "ptx"),
+    *("toolkit-code", "min-gpu", "gfx", "driver", "cpu-only", "refuse", "warn", "libraries", "cudnn", "uses"),
+    *("same-release", "prefer", "build", "extension"),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    why: str
+    when: Condition = Condition()  # noqa: RUF009 (it is frozen)
+    requires: tuple[Requirement, ...] = ()
+    constrains: tuple[Requirement, ...] = ()
+    drops: tuple[str, ...] = ()
+    declares: tuple[Requirement, ...] | None = None
+    extras: tuple[str, ...] = ()
+    python: SpecifierSet | None = None
+    cuda: tuple[Numbers, ...] = ()  # several are a choice, in order of preference
+    cuda_is_version: bool = False
+    code: DeviceCode | None = None
+    toolkit_code: bool = False
+    min_gpu: Numbers = ()
+    gfx: tuple[str, ...] = ()
+    driver: str | None = None
+    cpu_only: bool = False
+    refuse: bool = False
+    warn: bool = False
+    libraries: tuple[str, ...] = ()
+    cudnn: SpecifierSet | None = None
+    uses: tuple[str, ...] = ()
+    same_release: str | None = None
+    prefer: str | None = None
+    build: BuildRule | None = None
+    extension: BuildRule | None = None
+
+
+def read_rule(table: Table) -> Rule:
+    table.allow_only(("when", "why", *EFFECT_KEYS))
+    if not any(key in table for key in EFFECT_KEYS):
+        raise table.error("", "has no effect", f"give one of {', '.join(EFFECT_KEYS)}")
+    code = DeviceCode(table.parsed_list("cubin", parse_code_target), table.parsed_list("ptx", parse_code_target))
+    return Rule(
+        why=" ".join(table.required("why").split()),
+        when=read_condition(table.table("when")),
+        requires=table.parsed_list("requires", parse_requirement),
+        constrains=table.parsed_list("constrains", parse_requirement),
+        drops=table.texts("drops"),
+        declares=table.parsed_list("declares", parse_requirement) if "declares" in table else None,
+        extras=tuple(map(canonicalize_name, table.texts("extras"))),
+        python=table.parsed("python", parse_range),
+        cuda=tuple(map(numbers, table.parsed_list("cuda", parse_dotted))),
+        cuda_is_version=table.flag("cuda-is-version"),
+        code=code if code.cubin or code.ptx else None,
+        toolkit_code=table.flag("toolkit-code"),
+        min_gpu=numbers(table.parsed("min-gpu", parse_code_target) or ""),
+        gfx=table.texts("gfx"),
+        driver=table.parsed("driver", parse_dotted),
+        cpu_only=table.flag("cpu-only"),
+        refuse=table.flag("refuse"),
+        warn=table.flag("warn"),
+        libraries=table.texts("libraries"),
+        cudnn=table.parsed("cudnn", parse_range),
+        uses=table.texts("uses"),
+        same_release=table.text("same-release"),
+        prefer=table.choice("prefer", ("source", "last")),
+        build=read_build_rule(table.table("build")) if "build" in table else None,
+        extension=read_build_rule(table.table("extension")) if "extension" in table else None,
+    )

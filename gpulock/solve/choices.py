@@ -1,0 +1,167 @@
+"""The choices that lie outside one search: each package's backend, the Python, and the best CUDA major."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from packaging.requirements import Requirement
+
+from gpulock.errors import GpulockError
+from gpulock.hardware import cuda as toolkits
+from gpulock.hardware.machine import Machine
+from gpulock.hardware.tables import at_least, numbers
+from gpulock.manifest.model import Dependency, Manifest
+from gpulock.native import supply
+from gpulock.solve.explain import Explainer
+from gpulock.solve.nodes import Candidate, Want
+from gpulock.solve.problem import Catalog, Problem
+from gpulock.solve.solver import Failure, Solution, Solver
+
+_UNPROMISING_PYTHONS = 2  # tried although their listings promise nothing better than the first choice's
+
+# Lower is better: sources that others get as wheels, then how many releases the direct dependencies are behind.
+Score = tuple[int, int]
+
+
+def backend_for(demand: str | None, who: str, manifest: Manifest, target: str, machine: Machine) -> str:
+    """A target's own backend wins, then the package's (`demand`), then the manifest's."""
+    backend = machine.backend or demand or manifest.backend
+    if backend == "auto":
+        return machine.gpu_backend
+    if backend in ("cpu", machine.gpu_backend):
+        return backend
+    asker = "it" if machine.backend else who if demand else "the manifest"
+    example = "A100" if backend == "cuda" else "MI250X"
+    if target in manifest.targets:
+        hint = f'under [targets.{target}], write `gpu = "{example}"` (its real GPU) or `backend = "cpu"`'
+    else:
+        hint = f'lock for a machine that has one: add `[targets.NAME]` with `gpu = "{example}"` to the manifest'
+    has = f"has {machine.gpus[0]}" if machine.gpus else "has no GPU"
+    subject = f"target `{target}`" if target in manifest.targets else "this machine"
+    raise GpulockError(f"{subject} {has}, but {asker} demands backend={backend}", hints=[hint])
+
+
+def best_solution(problem: Problem, pythons: Sequence[str], catalog: Catalog) -> Solution | Failure:
+    """`pythons` is in order of preference, and the first among equals wins. A pinned Python stays if it can."""
+    first = solve(replace(problem, python=pythons[0]), catalog)
+    if len(pythons) == 1 or (isinstance(first, Solution) and problem.pins):
+        return first
+    if isinstance(first, Solution) and _score(first) == (0, 0):
+        return first
+    if isinstance(first, Failure) and not _blames_python(first):
+        return first
+    promises = {python: _promise(Solver(replace(problem, python=python), catalog)) for python in pythons}
+    best, failures, unpromising = first if isinstance(first, Solution) else None, [first], 0
+    for python in sorted(pythons[1:], key=lambda python: promises[python] or (1 << 30, 0)):
+        promise = promises[python]
+        if best and (promise is None or promise >= _score(best)):
+            continue
+        if best and promise and promise >= (promises[best.solver.problem.python] or promise) and not _score(best)[0]:
+            unpromising += 1
+            if unpromising > _UNPROMISING_PYTHONS:
+                break
+        result = solve(replace(problem, python=python), catalog)
+        if isinstance(result, Failure):
+            failures.append(result)
+        elif best is None or _score(result) < _score(best):
+            best = result
+    return best or min(failures, key=_share_of_python)
+
+
+def solve(problem: Problem, catalog: Catalog) -> Solution | Failure:
+    """For one Python. The first package to need a CUDA major picks it, so the others are tried if that cost any."""
+    problem = _with_backends(problem, catalog)
+    best = Solver(problem, catalog).solve()
+    if isinstance(best, Failure) or not best.cuda_major or problem.pins or problem.backend == "cpu":
+        return best
+    promise, first_major = _promise(best.solver) or (0, 0), best.cuda_major
+    for major in _majors(problem.machine):
+        solver = Solver(replace(problem, only_cuda=major), catalog)
+        if major != first_major and _score(best) > promise and (_promise(solver) or _score(best)) < _score(best):
+            result = solver.solve()
+            best = result if isinstance(result, Solution) and _score(result) < _score(best) else best
+    return best
+
+
+def _with_backends(problem: Problem, catalog: Catalog) -> Problem:
+    """A package's backend holds for what it pulls in. What both a GPU and a CPU package pull in is for the GPU."""
+    manifest, book = problem.manifest, problem.book
+    stated = {name: each.backend for name, each in manifest.packages.items() if each.backend}
+    stated |= {root.name: root.backend for root in problem.roots if root.backend}
+    own = {
+        book.key(name): backend_for(demand, f"`{name}`", manifest, problem.target, problem.machine)
+        for name, demand in stated.items()
+    }
+    if all(backend == problem.backend for backend in own.values()):
+        return problem
+    (other,) = set(own.values()) - {problem.backend}
+    roots = {book.key(root.name): root for root in problem.roots}
+    fixed = dict.fromkeys(roots, problem.backend) | own
+
+    def pulled_in(keys: list[str], backend: str) -> set[str]:
+        lines = tuple(roots.get(key) or Dependency(Requirement(key)) for key in keys)
+        result = Solver(replace(problem, roots=lines, backend=backend, backends=fixed), catalog).solve()
+        return set(result.candidates) if isinstance(result, Solution) else set()
+
+    inherited = pulled_in([key for key, backend in own.items() if backend == other], other)
+    if other == "cpu" and (usual := [key for key in roots if fixed[key] != other]):
+        shielded = replace(problem, backends=dict.fromkeys(inherited, other) | fixed)
+        result = Solver(shielded, catalog).solve()
+        inherited -= _used_on_gpu(result, usual, own) if isinstance(result, Solution) else set()
+    return replace(problem, backends=dict.fromkeys(inherited, other) | fixed)
+
+
+def _used_on_gpu(solution: Solution, roots: list[str], own: dict[str, str]) -> set[str]:
+    pending = [want for _, wants in solution.solver.roots for want in wants if wants[0].key in roots]
+    seen: set[str] = set()
+    for want in pending:
+        if want.kind in ("package", "extra") and want.key not in seen and own.get(want.key.partition("[")[0]) != "cpu":
+            seen.add(want.key)
+            pending += solution.wants_of(solution.chosen[want.key])
+    return seen
+
+
+def _majors(machine: Machine) -> list[int]:
+    driver = machine.driver_version
+    return [
+        major
+        for major in sorted({version[0] for version in toolkits.toolkit_versions()}, reverse=True)
+        if supply.serves_gpus((major,), machine)
+        and (not driver or at_least(driver, toolkits.lowest_driver((major,), machine.system)))
+    ]
+
+
+def _score(solution: Solution) -> Score:
+    compiled = sum(candidate.last_resort for candidate in solution.candidates.values())
+    direct = {wants[0].key: wants[0] for _, wants in solution.solver.roots}
+    return compiled, sum(_lag(solution.solver, want, solution.candidates[key]) for key, want in direct.items())
+
+
+def _promise(solver: Solver) -> Score | None:
+    """The best score that the direct dependencies' listings allow; None if one of them has nothing to offer."""
+    compiled = lag = 0
+    only = solver.problem.only_cuda
+    for want in {wants[0].key: wants[0] for _, wants in solver.roots}.values():
+        offered = solver.selection.matches(want.key, [want])
+        best = next((each for each in offered if not only or each.cuda[:1] in ((), (only,))), None)
+        if best is None:
+            return None
+        compiled, lag = compiled + best.last_resort, lag + _lag(solver, want, best)
+    return compiled, lag
+
+
+def _lag(solver: Solver, want: Want, candidate: Candidate) -> int:
+    releases = solver.selection.allowed_releases(want.key, [want], with_vendor=False)
+    return len({each.version.release[:2] for each in releases if each.version.release[:2] > candidate.version.release})
+
+
+def _blames_python(failure: Failure) -> bool:
+    return any(each.kind == "python" for each in Explainer(failure.solver).rejections(failure.dead_end))
+
+
+def _share_of_python(failure: Solution | Failure) -> tuple[float, tuple[int, ...]]:
+    """The most telling failure is the one that has least to do with its Python."""
+    assert isinstance(failure, Failure)
+    kinds = [each.kind for each in Explainer(failure.solver).rejections(failure.dead_end)]
+    return kinds.count("python") / max(len(kinds), 1), tuple(-part for part in numbers(failure.solver.problem.python))

@@ -1,0 +1,148 @@
+"""What a solution asks of a machine, and what about it is unverified."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from packaging.specifiers import SpecifierSet
+
+from gpulock.hardware import cuda as toolkits
+from gpulock.hardware import pythons
+from gpulock.hardware.code import DeviceCode
+from gpulock.hardware.gpus import Gpu, known_gpus
+from gpulock.hardware.machine import Machine, Needs
+from gpulock.hardware.tables import Numbers, at_least, dotted, numbers
+from gpulock.lockfile.model import Build
+from gpulock.native import supply
+from gpulock.solve import fitness
+from gpulock.solve.dependencies import Inspection
+from gpulock.solve.nodes import Extra
+from gpulock.solve.solver import Solution
+
+
+def gpu_users(solution: Solution) -> list[Inspection]:
+    inspections = map(solution.inspection, solution.candidates.values())
+    return [each for each in inspections if each.subject.backend != "cpu" and _uses_gpu(each)]
+
+
+def newest_cuda(solution: Solution) -> Numbers:
+    """Of the packages themselves, which matter more than the libraries that they load."""
+    users = [each for each in gpu_users(solution) if each.subject.cuda]
+    own = [each.subject.cuda for each in users if not solution.solver.problem.book.is_cuda_library(each.subject.name)]
+    return max(own or [each.subject.cuda for each in users], default=())
+
+
+def needs_of(solution: Solution, builds: Mapping[str, Build], own_toolkit: str | None) -> Needs:
+    """`own_toolkit` is the toolkit that a build expects the machine to have."""
+    machine, users = solution.solver.problem.machine, gpu_users(solution)
+    drivers = [fit.driver for each in users for gpu in machine.gpus if (fit := _fit(each, gpu)).driver]
+    driver = max(filter(None, drivers), key=numbers, default=None)
+    others = [gpu for gpu in known_gpus(machine.gpu_backend) if _serves(gpu, users, builds, driver)] if users else []
+    served = {gpu.arch for gpu in (*others, *machine.gpus)} if users else set()
+    loaded = [each.subject.cuda for each in users if each.supply.own_toolkit]
+    floor = _system_floor(solution)
+    own = {name for each in users for name in each.supply.own}
+    own |= {name for each in solution.candidates.values() for rule in each.rules for name in rule.uses}
+    return Needs(
+        glibc=floor if machine.system == "linux" else None,
+        macos=floor if machine.system == "macos" else None,
+        driver=driver,
+        gpus=tuple(sorted(served, key=lambda arch: (len(arch), arch))),
+        toolkit=own_toolkit or (_stated_toolkit(max(loaded), machine) if loaded else None),
+        provides={name: machine.provides.get(name, "any") for name in sorted(own)},
+    )
+
+
+def python_bounds(solution: Solution) -> str | None:
+    problem = solution.solver.problem
+    allowed = problem.python_range
+    for candidate in solution.candidates.values():
+        allowed &= SpecifierSet(solution.inspection(candidate).metadata.requires_python or "")
+    return pythons.patch_bounds(problem.python, allowed)
+
+
+def notes_on(solution: Solution, needs: Needs) -> list[str]:
+    """These go into the lock, so they follow from the result alone and never from the search."""
+    notes = [*_package_notes(solution), *_gpu_notes(solution), *_machine_notes(solution.solver.problem.machine, needs)]
+    return list(dict.fromkeys(notes))
+
+
+def _uses_gpu(inspection: Inspection) -> bool:
+    subject, rules = inspection.subject, inspection.rules
+    described = any(rule.code or rule.min_gpu for rule in rules) and subject.backend == "cuda"
+    return bool(subject.cuda) or described or fitness.is_rocm(subject, rules)
+
+
+def _fit(inspection: Inspection, gpu: Gpu) -> fitness.GpuFit:
+    return fitness.gpu_fit(inspection.subject, inspection.rules, gpu)
+
+
+def _serves(gpu: Gpu, users: Sequence[Inspection], builds: Mapping[str, Build], driver: str | None) -> bool:
+    fits = [_fit(each, gpu) for each in users]
+    if any(
+        fit.problem or fit.unverified or (fit.driver and driver and not at_least(driver, fit.driver)) for fit in fits
+    ):
+        return False
+    built = [build.gpu_code for build in builds.values() if build.gpu_code]
+    if gpu.backend == "rocm":
+        return all(gpu.arch in archs for archs in built)
+    codes = (DeviceCode(tuple(dotted(Gpu(arch, arch).capability) for arch in archs)) for archs in built)
+    return all(code.route(gpu.capability) for code in codes)
+
+
+def _stated_toolkit(cuda: Numbers, machine: Machine) -> str:
+    return machine.toolkit or "" if supply.own_runtime_fits(cuda, machine) else dotted(cuda)
+
+
+def _system_floor(solution: Solution) -> str | None:
+    floors = []
+    for candidate in solution.candidates.values():
+        platforms = solution.solver.shelves.judge.wheel_platform(candidate.file) if candidate.file.is_wheel else []
+        floors += sorted(filter(None, map(pythons.system_floor, platforms)), key=numbers)[:1]
+    return max(floors, key=numbers, default=None)
+
+
+def _package_notes(solution: Solution) -> Iterator[str]:
+    for _, node in sorted(solution.chosen.items()):
+        if isinstance(node, Extra):
+            base = solution.inspection(node.base)
+            if node.name not in base.metadata.extras and not solution.solver.dependencies.extra_rules(base, node.name):
+                yield f"{node.base} has no extra `{node.name}`"
+    for candidate in solution.candidates.values():
+        inspection = solution.inspection(candidate)
+        yield from (f"{candidate}: {rule.why}" for rule in inspection.rules if rule.warn)
+        if candidate.file.yanked is not None:
+            yield f"{candidate} was yanked" + (f": {candidate.file.yanked}" if candidate.file.yanked else "")
+        if inspection.metadata.origin == "backend":
+            yield f"{candidate}: its requirements are what its build backend answered on the locking machine"
+
+
+def _gpu_notes(solution: Solution) -> Iterator[str]:
+    problem = solution.solver.problem
+    users = [each for each in gpu_users(solution) if not problem.book.is_cuda_library(each.subject.name)]
+    for gpu in problem.machine.gpus:
+        for each in users:
+            fit, name = _fit(each, gpu), f"{each.subject.name} {each.subject.version}"
+            if fit.by_ptx:
+                yield f"{name} reaches {gpu} only through PTX, so its first start can take minutes"
+            if fit.unverified:
+                yield f"{name} is built for CUDA {dotted(each.subject.cuda)}, which is older than {gpu}: unverified"
+    if unknown := [each.subject.name for each in users if not _is_described(each)]:
+        yield f"no rule says which GPUs these serve, so that is unverified: {', '.join(unknown)}"
+
+
+def _is_described(inspection: Inspection) -> bool:
+    rules = inspection.rules
+    return bool(fitness.known_code(inspection.subject, rules)) or any(rule.min_gpu or rule.gfx for rule in rules)
+
+
+def _machine_notes(machine: Machine, needs: Needs) -> Iterator[str]:
+    driver = machine.driver_version
+    if needs.driver and not driver:
+        yield f"the target names no driver; this lock needs {needs.driver} or later"
+    if needs.toolkit and needs.toolkit != machine.toolkit:
+        yield f"gpulock can't supply CUDA {needs.toolkit} here: install that toolkit, or load its module, before syncing"
+    for gpu in machine.gpus if driver and needs.gpus and machine.gpu_backend == "cuda" else ():
+        first = toolkits.branch_of_cuda(toolkits.first_toolkit(gpu.capability))
+        if numbers(driver or "")[0] < int(first) - 5:  # a GPU can appear one branch before its toolkit
+            yield f"driver {driver} is older than {gpu}, which came with driver {first}: is the target right?"

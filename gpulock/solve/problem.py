@@ -1,0 +1,75 @@
+"""What is to be solved, and the source of facts about packages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+
+from gpulock.hardware.machine import Machine
+from gpulock.hardware.pythons import python_range
+from gpulock.index.model import IndexFile, Metadata
+from gpulock.lockfile.model import Package
+from gpulock.manifest.model import Dependency, Manifest, PackageSettings
+from gpulock.recipes.book import RecipeBook
+from gpulock.recipes.recipe import Vendor
+
+MAX_ATTEMPTS = 20_000
+
+
+class Catalog(Protocol):
+    """Called from several threads. Each file must be returned as the same object every time."""
+
+    def files(self, index: str, project: str) -> Sequence[IndexFile]: ...
+
+    def vendor_files(self, vendor: Vendor, flavours: Sequence[str], project: str) -> Sequence[IndexFile]:
+        """What these flavours hold. During an outage, only what is already pinned."""
+
+    def wheelhouse_files(self, folders: Sequence[str], project: str) -> Sequence[IndexFile]: ...
+
+    def direct_file(self, name: str, url: str) -> IndexFile:
+        """What a path, URL or git requirement names."""
+
+    def metadata(self, file: IndexFile, *, may_run_backend: bool = True) -> Metadata:
+        """Raises UnusableMetadata."""
+
+    def in_background(self, work: Callable[[], object]) -> None:
+        """Warm the catalog. The work may be dropped, and its errors are."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    target: str
+    machine: Machine
+    manifest: Manifest
+    book: RecipeBook
+    roots: tuple[Dependency, ...]
+    python: str
+    backend: str
+    backends: Mapping[str, str] = field(default_factory=dict)  # the packages that differ from `backend`
+    constraints: tuple[Requirement, ...] = ()
+    overrides: tuple[Requirement, ...] = ()
+    pins: Mapping[str, Package] = field(default_factory=dict)  # tried first
+    upgrading: frozenset[str] = frozenset()  # packages whose newest release may move a pin
+    preferred_cuda: int | None = None
+    only_cuda: int | None = None
+    role: str = "run"
+    max_attempts: int = MAX_ATTEMPTS
+
+    @property
+    def python_range(self) -> SpecifierSet:
+        return allowed_pythons(self.manifest, self.machine)
+
+    def backend_of(self, key: str) -> str:
+        return self.backends.get(key, self.backend)
+
+    def settings(self, name: str) -> PackageSettings:
+        """A distribution's own settings, else those of the name that it stands for."""
+        return self.manifest.settings(name if name in self.manifest.packages else self.book.key(name))
+
+
+def allowed_pythons(manifest: Manifest, machine: Machine) -> SpecifierSet:
+    return python_range(manifest.python) & python_range(machine.python)

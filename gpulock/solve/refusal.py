@@ -1,0 +1,126 @@
+"""A refusal: the facts, the chain from the user's line, and the nearest changes that were found to solve."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from copy import copy
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from packaging.specifiers import SpecifierSet
+
+from gpulock.errors import GpulockError
+from gpulock.hardware import cuda as toolkits
+from gpulock.hardware.pythons import KNOWN_PYTHONS
+from gpulock.hardware.tables import numbers
+from gpulock.manifest.model import Dependency
+from gpulock.solve.choices import solve
+from gpulock.solve.explain import Explainer
+from gpulock.solve.nodes import HARDWARE
+from gpulock.solve.solver import Failure, Solution
+
+_ATTEMPTS = 1500  # for each change that is tried
+_MAX_LINES_LOOSENED = 4
+_MAX_HINTS = 4
+
+
+class NoSolution(GpulockError):
+    def __init__(self, target: str, message: str, details: Sequence[str], hints: Sequence[str]) -> None:
+        super().__init__(message, details=details, hints=hints)
+        self.target = target
+
+
+def refusal(failure: Failure, pythons: Sequence[str]) -> NoSolution:
+    """`pythons` are those that the target allows."""
+    problem, explainer = failure.solver.problem, Explainer(failure.solver)
+    python = f"Python {problem.python}" + (" or any other allowed" if len(pythons) > 1 else "")
+    message = f"no working set of packages for target `{problem.target}` ({problem.machine}, {python})"
+    details = explainer.lines(failure.dead_end)
+    return NoSolution(problem.target, message, details, _Remedies(failure, explainer, pythons).hints())
+
+
+class _Remedies:
+    def __init__(self, failure: Failure, explainer: Explainer, pythons: Sequence[str]) -> None:
+        self._problem = replace(failure.solver.problem, max_attempts=_ATTEMPTS, pins={})
+        self._catalog = failure.solver.shelves.catalog
+        self._rejections = explainer.rejections(failure.dead_end)
+        self._kinds = {rejection.kind for rejection in self._rejections}
+        self._involved = explainer.involved(failure.dead_end)
+        self._lines = [root for root, wants in failure.solver.roots if wants[0].key in self._involved]
+        self._allowed_pythons = pythons
+
+    def hints(self) -> list[str]:
+        loosenable = [line for line in self._lines if line.requirement.specifier][:_MAX_LINES_LOOSENED]
+        trials: list[Callable[[], str | None]] = [partial(self._loosened, line) for line in loosenable]
+        trials += [self._other_python, self._newer_driver, self._without_bounds]
+        with ThreadPoolExecutor(len(trials)) as pool:
+            found = list(filter(None, pool.map(lambda trial: trial(), trials)))
+        found += filter(None, [None if found else self._on_cpu() or self._without_a_line()])
+        return [*found[:_MAX_HINTS], *self._unchecked()]
+
+    def _solved(self, **changes: Any) -> Solution | None:
+        try:
+            result = solve(replace(self._problem, **changes), self._catalog)
+        except GpulockError:
+            return None
+        return result if isinstance(result, Solution) else None
+
+    def _with_line(self, old: Dependency, *new: Dependency) -> tuple[Dependency, ...]:
+        return tuple(each for root in self._problem.roots for each in (new if root is old else [root]))
+
+    def _loosened(self, line: Dependency) -> str | None:
+        requirement = copy(line.requirement)
+        requirement.specifier = SpecifierSet()
+        if solution := self._solved(roots=self._with_line(line, replace(line, requirement=requirement))):
+            version = solution.candidates[self._problem.book.key(line.name)].version.public
+            return f"`{line.name}=={version}` in place of `{line.requirement}` would work"
+        return None
+
+    def _other_python(self) -> str | None:
+        problem = self._problem
+        current = numbers(problem.python)[1]
+        others = [python for python in KNOWN_PYTHONS if python not in self._allowed_pythons]
+        for python in sorted(others, key=lambda each: abs(numbers(each)[1] - current)) * ("python" in self._kinds):
+            machine, manifest = replace(problem.machine, python=None), replace(problem.manifest, python=None)
+            if self._solved(python=python, machine=machine, manifest=manifest):
+                where = f" under [targets.{problem.target}]" if problem.machine.python else ""
+                return f'`python = "{python}"`{where} would work; gpulock supplies it if the machine lacks it'
+        return None
+
+    def _newer_driver(self) -> str | None:
+        machine = self._problem.machine
+        ends = [end for gpu in machine.gpus if gpu.capability and (end := toolkits.last_branch(gpu.capability))]
+        for driver in sorted({each.driver for each in self._rejections if each.driver}, key=numbers):
+            exists = numbers(driver)[0] <= min(ends, default=numbers(driver)[0])
+            if exists and self._solved(machine=replace(machine, driver=driver, driver_cuda=None)):
+                return f"driver {driver} or later on {self._problem.target} would work"
+        return None
+
+    def _without_bounds(self) -> str | None:
+        for key in ("constraints", "overrides"):
+            bounds = getattr(self._problem, key)
+            involved = [each for each in bounds if self._problem.book.key(each.name.lower()) in self._involved]
+            if involved and self._solved(**{key: tuple(each for each in bounds if each not in involved)}):
+                return f"it would work without {', '.join(f'`{each}`' for each in involved)} under `{key}`"
+        return None
+
+    def _on_cpu(self) -> str | None:
+        for line in self._lines if self._kinds & HARDWARE and not self._problem.machine.backend else ():
+            if self._solved(roots=self._with_line(line, replace(line, backend="cpu")), backends={}):
+                return f"`{line.requirement}, backend=cpu` would work, without the GPU"
+        return None
+
+    def _without_a_line(self) -> str | None:
+        for line in self._lines[::-1][:_MAX_LINES_LOOSENED] if len(self._lines) > 1 else ():
+            if self._solved(roots=self._with_line(line)):
+                return f"it would work without `{line.requirement}`, which could have a project of its own"
+        return None
+
+    def _unchecked(self) -> Iterator[str]:
+        problem = self._problem
+        vendors = {vendor.name for key in self._involved if (vendor := problem.book.vendor(key))}
+        if vendors and self._kinds & {*HARDWARE, "rule"} and not problem.manifest.vendor_indexes:
+            names = " and ".join(sorted(vendors))
+            yield f"the {names} index has other builds, which `vendor-indexes = true` allows (not checked)"

@@ -1,0 +1,247 @@
+"""Turning a listing into candidates: the best file of each release, judged against the machine and the rules."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+
+from packaging.specifiers import SpecifierSet
+from packaging.tags import parse_tag
+from packaging.version import Version
+
+from gpulock.hardware import cuda as toolkits
+from gpulock.hardware import pythons
+from gpulock.hardware.tables import Numbers, numbers
+from gpulock.index.model import IndexFile
+from gpulock.lockfile.model import DIRECT
+from gpulock.manifest.model import DEFAULT_INDEX
+from gpulock.native import supply
+from gpulock.recipes.builds import BuildRule
+from gpulock.recipes.conditions import Subject
+from gpulock.recipes.labels import cuda_in
+from gpulock.recipes.rules import Rule
+from gpulock.solve import fitness
+from gpulock.solve.nodes import Candidate, Rejection
+from gpulock.solve.problem import Problem
+
+_OLDEST_MAJOR_FOR_ANY_SOURCE = 11
+
+
+class Release:
+    """The files of one version on one index. Most releases are never looked at, so they are judged on demand."""
+
+    def __init__(self, judge: Judge, files: list[IndexFile], origin: str, flavour: str) -> None:
+        self._judge = judge
+        self.files = files
+        self.origin = origin
+        self.flavour = flavour
+        self.name = files[0].project
+        self.version = files[0].version
+        self._judged: dict[None, list[Candidate]] = {}
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        # setdefault, so that two threads end up with the same objects
+        return self._judged.get(None) or self._judged.setdefault(None, self._judge.candidates(self))
+
+    @cached_property
+    def has_platform_wheels(self) -> bool:
+        return any(file.is_wheel and not file.name.endswith("-any.whl") for file in self.files)
+
+
+class Judge:
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        tags = pythons.supported_tags(problem.machine, problem.python)
+        self._ranks = {str(tag): rank for rank, tag in reversed(list(enumerate(tags)))}
+        self._platforms = {tag.platform for tag in tags}
+        self._python_verdicts: dict[str, bool] = {}
+
+    def releases(self, files: Iterable[IndexFile], origin: str, flavour: str = "") -> list[Release]:
+        by_version: dict[Version, list[IndexFile]] = defaultdict(list)
+        for file in files:
+            by_version[file.version].append(file)
+        return [Release(self, members, origin, flavour) for members in by_version.values()]
+
+    def candidates(self, release: Release) -> list[Candidate]:
+        """Never empty: a release with no usable file gives one rejected candidate, which keeps the reason."""
+        problem = self.problem
+        key = problem.book.key(release.name)
+        subject = self._subject(release, key)
+        file, rejection = self._pick_file(release, subject)
+        subject = replace(
+            subject, kind="wheel" if file.is_wheel else "source", released=file.uploaded and file.uploaded.date()
+        )
+        if rejection:
+            return [Candidate(key, file, subject, (), rejection, release.flavour)]
+        own = self._own_rules(subject)
+        variants = [replace(subject, cuda=cuda) for cuda in self._cuda_versions(subject, own)]
+        return [self._judged(key, release, file, variant, own) for variant in variants]
+
+    def rejection(self, subject: Subject, rules: Sequence[Rule]) -> Rejection | None:
+        problem = self.problem
+        for rule in rules:
+            if rule.refuse:
+                return Rejection("rule", f"can't be used: {rule.why.rstrip('.')}")
+        if subject.backend != "cpu" and fitness.is_cpu_only(subject, rules) and not self._is_variant(subject.name):
+            reasons = [rule.why.rstrip(".") for rule in rules if rule.cpu_only]
+            return Rejection("cpu-only", ": ".join(["is CPU only", *reasons[-1:]]))
+        if rejection := fitness.hardware_rejection(subject, rules, problem.target):
+            return rejection
+        for rule in rules:
+            if rule.python and not self.allows_python(str(rule.python)):
+                return Rejection("python", f"needs Python {rule.python}, not {problem.python}: {rule.why.rstrip('.')}")
+        return None
+
+    def allows_python(self, allowed: str | None) -> bool:
+        if allowed and allowed not in self._python_verdicts:
+            both = SpecifierSet(allowed) & self.problem.python_range
+            self._python_verdicts[allowed] = pythons.allows_python(both, self.problem.python)
+        return not allowed or self._python_verdicts[allowed]
+
+    def wheel_platform(self, file: IndexFile) -> list[str]:
+        """The wheel's platform tags that this machine accepts."""
+        return [tag.rpartition("-")[2] for tag in _tags(file.name) if tag in self._ranks]
+
+    def _subject(self, release: Release, key: str) -> Subject:
+        problem = self.problem
+        extras = frozenset(extra for root in problem.roots if root.name == key for extra in root.requirement.extras)
+        backend = problem.backend_of(key)
+        return Subject(
+            release.name,
+            release.version,
+            problem.machine,
+            problem.python,
+            backend,
+            index=release.origin,
+            asked_extras=extras,
+            role=problem.role,
+        )
+
+    def _is_variant(self, name: str) -> bool:
+        return self.problem.book.key(name) != name
+
+    def _build_mode(self, subject: Subject) -> str | None:
+        if mode := self.problem.settings(subject.name).build:
+            return mode
+        return "source" if any(rule.prefer == "source" for rule in self.problem.book.rules(subject)) else None
+
+    def _pick_file(self, release: Release, subject: Subject) -> tuple[IndexFile, Rejection | None]:
+        mode = None if release.files[0].index == DIRECT else self._build_mode(subject)
+        pin = self.problem.pins.get(self.problem.book.key(release.name))
+        pinned_name = pin.file.name if pin and pin.file else None
+        ranked = [(self._rank(file), file) for file in release.files]
+        fitting = [(rank, file) for rank, file in ranked if rank is not None]
+        allowed = [(rank, file) for rank, file in fitting if mode != ("source" if file.is_wheel else "wheel")]
+        usable = [(rank, file) for rank, file in allowed if self.allows_python(file.requires_python)]
+        if usable:
+            _, best = min(usable, key=lambda entry: _file_order(*entry, pinned_name))
+            return best, None
+        if allowed:
+            needed = SpecifierSet(allowed[0][1].requires_python or "")
+            return allowed[0][1], Rejection("python", f"needs Python {needed}, not {self.problem.python}")
+        if mode == "source":
+            return release.files[0], Rejection("platform", "has no sdist, and is to be built from source")
+        return release.files[0], self._why_no_wheel(release)
+
+    def _rank(self, file: IndexFile) -> int | None:
+        if not file.is_wheel:
+            return len(self._ranks) * 2 + file.name.endswith(".zip")
+        return min((self._ranks[tag] for tag in _tags(file.name) if tag in self._ranks), default=None)
+
+    def _why_no_wheel(self, release: Release) -> Rejection:
+        machine, target = self.problem.machine, self.problem.target
+        tags = [tag.split("-") for file in release.files if file.is_wheel for tag in _tags(file.name)]
+        if here := {interpreter for interpreter, _, platform in tags if platform in self._platforms}:
+            known = sorted((int(name[2]), int(name[3:])) for name in here if re.fullmatch(r"cp\d\d+", name))
+            newest = f" (its newest is for {known[-1][0]}.{known[-1][1]})" if known else ""
+            is_too_new = bool(known) and known[-1] < numbers(self.problem.python)
+            return Rejection("python", f"has no wheel for Python {self.problem.python}{newest * is_too_new}")
+        prefix, label, have = ("macosx", "macOS", machine.macos) if machine.macos else ("many", "glibc", machine.glibc)
+        near = [each for _, _, each in tags if each.startswith(prefix) and each.endswith(machine.processor)]
+        if near and not machine.manylinux:
+            return Rejection("platform", f"has only manylinux wheels, which {target} refuses (manylinux = false)")
+        if have and (floors := list(filter(None, map(pythons.system_floor, near)))):
+            return Rejection("platform", f"needs {label} {min(floors, key=numbers)}; {target} has {have}")
+        return Rejection("platform", f"has no wheel for {machine.platform}")
+
+    def _own_rules(self, subject: Subject) -> tuple[Rule, ...]:
+        """`build = "source"` beside an explicit backend asks for a CUDA build of a package that no rule describes."""
+        settings = self.problem.settings(subject.name)
+        on_line = any(root.backend for root in self.problem.roots if root.name == subject.name)
+        if subject.backend != "cuda" or settings.build != "source" or not (settings.backend or on_line):
+            return ()
+        return () if any(rule.cuda for rule in self.problem.book.rules(subject)) else (_any_cuda_source(),)
+
+    def _cuda_versions(self, subject: Subject, own: tuple[Rule, ...]) -> list[Numbers]:
+        """In order of preference; one empty version for a package that has nothing to do with CUDA."""
+        if labelled := cuda_in(subject.version.local or ""):
+            return [labelled]
+        rules = (*self.problem.book.rules(subject), *own)
+        stated = next((rule for rule in reversed(rules) if rule.cuda or rule.cuda_is_version), None)
+        if stated is None or fitness.is_rocm(subject, ()) or fitness.is_cpu_only(subject, ()):
+            return [cuda_in(subject.name)]
+        if stated.cuda_is_version:
+            return [subject.version.release[:2]]
+        return sorted(stated.cuda, key=lambda cuda: self._cuda_order(cuda, subject))
+
+    def _cuda_order(self, cuda: Numbers, subject: Subject) -> tuple[bool, bool]:
+        is_own = subject.kind == "source" and supply.own_compiler_fits(cuda, subject.machine)
+        return self.problem.preferred_cuda not in (None, cuda[0]), not is_own
+
+    def _judged(
+        self, key: str, release: Release, file: IndexFile, subject: Subject, own: tuple[Rule, ...]
+    ) -> Candidate:
+        rules = (*self.problem.book.rules(subject), *own)
+        if subject.backend == "cpu":
+            for_other_backend = bool(subject.cuda) or fitness.is_rocm(subject, rules)
+        else:
+            for_other_backend = fitness.is_cpu_only(subject, rules)
+        wheel_elsewhere = release.has_platform_wheels or any(rule.prefer == "last" for rule in rules)
+        return Candidate(
+            key,
+            file,
+            subject,
+            rules,
+            self.rejection(subject, rules),
+            release.flavour,
+            named_only=for_other_backend and self._is_variant(subject.name),
+            last_resort=not file.is_wheel and wheel_elsewhere and self._build_mode(subject) != "source",
+        )
+
+
+def origin_of(index: str) -> str:
+    return "default" if index == DEFAULT_INDEX else "other"
+
+
+def _file_order(rank: int, file: IndexFile, pinned_name: str | None) -> tuple[bool, bool, bool, int, int, str]:
+    parts = file.name.split("-")
+    build = numbers(parts[2]) if file.is_wheel and len(parts) == 6 else ()
+    is_pinned = file.name == pinned_name
+    return file.yanked is not None and not is_pinned, not file.is_wheel, not is_pinned, rank, -sum(build[:1]), file.name
+
+
+def _tags(wheel_name: str) -> tuple[str, ...]:
+    return _expanded("-".join(wheel_name[:-4].rsplit("-", 3)[1:]))
+
+
+@cache
+def _expanded(compressed: str) -> tuple[str, ...]:
+    try:
+        return tuple(map(str, parse_tag(compressed)))
+    except ValueError:
+        return ()
+
+
+@cache
+def _any_cuda_source() -> Rule:
+    majors = {version[0] for version in toolkits.toolkit_versions() if version[0] >= _OLDEST_MAJOR_FOR_ANY_SOURCE}
+    return Rule(
+        why="The manifest asks for a CUDA build.",
+        cuda=tuple((major,) for major in sorted(majors, reverse=True)),
+        libraries=("cudart",),
+        build=BuildRule(env={"CUDAARCHS": "{gpus:XY}"}, gpu_code=True),
+    )

@@ -1,0 +1,182 @@
+"""resolvelib's search, made sound.
+
+Stock resolvelib moves a pin when a later requirement clashes with it, and jumps back on a guess: it can call a
+solvable problem impossible, or return a broken result. Here a clash is a conflict, every dead end records exactly
+the pins that caused it, and the search jumps to the latest of those. The dead ends are also the explanation.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from resolvelib import BaseReporter, ResolutionTooDeep
+from resolvelib.resolvers.criterion import Criterion
+from resolvelib.resolvers.exceptions import RequirementsConflicted
+from resolvelib.resolvers.resolution import Resolution
+from resolvelib.structs import RequirementInformation
+
+from gpulock.solve.nodes import Node, Rejection, Want
+
+if TYPE_CHECKING:
+    from gpulock.solve.provider import Provider
+
+    Demand = RequirementInformation[Want, Node]
+    Criteria = dict[str, Criterion[Want, Node]]
+
+
+@dataclass(frozen=True, eq=False)
+class Clash:
+    """A requirement that the chosen node fails, although another would meet it."""
+
+    want: Want
+    parent: Node
+    chosen: Node
+
+
+@dataclass(frozen=True, eq=False)
+class DeadEnd:
+    """Nothing for `key` meets `demands` while the nodes in `blame` are chosen."""
+
+    key: str
+    demands: tuple[Demand, ...]
+    tried: tuple[tuple[Node, Cause], ...]
+    blame: frozenset[Node]
+
+
+Cause = Rejection | Clash | DeadEnd
+
+
+class Unsolvable(Exception):
+    def __init__(self, dead_end: DeadEnd) -> None:
+        self.dead_end = dead_end
+
+
+class _Failed(Exception):
+    def __init__(self, cause: Cause, blame: frozenset[Node]) -> None:
+        self.cause = cause
+        self.blame = blame
+
+
+class Search(Resolution[Want, Node, str]):
+    def __init__(self, provider: Provider, max_attempts: int) -> None:
+        super().__init__(provider, BaseReporter())
+        self._provider = provider
+        self._attempts_left = self._max_attempts = max_attempts
+        self._optimistic_backjumping_ratio = 0.0
+        self._trail: list[tuple[str, dict[str, Criterion[Want, Node] | None]]] = []
+        self._jump_to: str | None = None
+        self.learned: dict[Node, list[tuple[frozenset[Node], Cause]]] = defaultdict(list)
+
+    def run(self, wants: Sequence[Want]) -> tuple[dict[str, Node], Criteria]:
+        """Raises Unsolvable or ResolutionTooDeep."""
+        try:
+            state = self.resolve(wants, max_rounds=self._max_attempts * 20)
+        except _Failed as failure:
+            assert isinstance(failure.cause, DeadEnd), "nothing is chosen while the roots are added"
+            raise Unsolvable(failure.cause) from None
+        return state.mapping, state.criteria
+
+    def known_failure(self, node: Node) -> tuple[frozenset[Node], Cause] | None:
+        """What was learned against this node, if that still holds with the nodes now chosen."""
+        chosen = self.state.mapping
+        lessons = self.learned.get(node, ())
+        return next((each for each in lessons if all(chosen.get(other.key) == other for other in each[0])), None)
+
+    def _push_new_state(self) -> None:
+        """One state and a trail of changes, since a copy for each pin would take quadratic memory."""
+        self._provider.chosen = self.state.mapping
+
+    def _is_current_pin_satisfying(self, name: str, criterion: Criterion[Want, Node]) -> bool:
+        return name in self.state.mapping
+
+    def _add_to_criteria(self, criteria: Criteria, requirement: Want, parent: Node | None) -> None:
+        key = requirement.key
+        chosen = self.state.mapping.get(key)
+        if chosen is not None and requirement.accepts(chosen):
+            demands = [*criteria[key].information, RequirementInformation(requirement, parent)]
+            criteria[key] = Criterion(criteria[key].candidates, demands, [])
+            return
+        try:
+            super()._add_to_criteria(criteria, requirement, parent)
+        except RequirementsConflicted as conflict:
+            dead_end = self._dead_end(key, list(conflict.criterion.information), [])
+            raise _Failed(dead_end, dead_end.blame) from None
+        if chosen is not None and parent is not None:
+            raise _Failed(Clash(requirement, parent, chosen), frozenset([chosen]))
+
+    def _attempt_to_pin_criterion(self, name: str) -> list[Criterion[Want, Node]]:
+        criterion = self.state.criteria[name]
+        failures: list[tuple[Node, frozenset[Node], Cause]] = []
+        for node in self._provider.options(name, list(criterion.iter_requirement())):
+            if (lesson := self.known_failure(node)) is None:
+                try:
+                    self._pin(node)
+                    return []
+                except _Failed as failure:
+                    lesson = (failure.blame - {node}, failure.cause)
+                    self.learned[node].append(lesson)
+                    if isinstance(clash := failure.cause, Clash) and self._provider.postpone(clash.chosen, node):
+                        self._jump_to = clash.chosen.key
+                        return [criterion]
+            failures.append((node, *lesson))
+            self._provider.look_ahead(name, list(criterion.iter_requirement()), len(failures))
+        self._learn(self._dead_end(name, list(criterion.information), failures))
+        return [criterion]
+
+    def _pin(self, node: Node) -> None:
+        if not self.learned.get(node):
+            self._attempts_left -= node not in self.learned
+            self.learned.setdefault(node, [])
+        if self._attempts_left < 0:
+            raise ResolutionTooDeep(self._max_attempts)
+        if rejection := self._provider.rejection(node):
+            raise _Failed(rejection, frozenset())
+        criteria, replaced = self.state.criteria, dict[str, "Criterion[Want, Node] | None"]()
+        self._trail.append((node.key, replaced))
+        self.state.mapping[node.key] = node
+        try:
+            for want in self._provider.get_dependencies(node):
+                replaced.setdefault(want.key, criteria.get(want.key))
+                self._add_to_criteria(criteria, want, node)
+        except _Failed:
+            self._undo_through(node.key)
+            raise
+
+    def _dead_end(
+        self, key: str, demands: list[Demand], failures: list[tuple[Node, frozenset[Node], Cause]]
+    ) -> DeadEnd:
+        """Blame only the demands that matter: otherwise every package that merely uses numpy would be retried."""
+        failed = {node for node, _, _ in failures}
+        for demand in [each for each in reversed(demands) if each.parent is not None]:
+            rest = [each for each in demands if each is not demand]
+            if rest and all(node in failed for node in self._provider.options(key, [each[0] for each in rest])):
+                demands = rest
+        blame = {demand.parent for demand in demands if demand.parent is not None}
+        blame.update(self._provider.prerequisites(key), *(nodes for _, nodes, _ in failures))
+        return DeadEnd(key, tuple(demands), tuple((node, cause) for node, _, cause in failures), frozenset(blame))
+
+    def _learn(self, dead_end: DeadEnd) -> None:
+        chosen = self.state.mapping
+        culprit = next((chosen[key] for key, _ in reversed(self._trail) if chosen[key] in dead_end.blame), None)
+        if culprit is None:
+            raise Unsolvable(dead_end)
+        self.learned[culprit].append((dead_end.blame - {culprit}, dead_end))
+        self._jump_to = culprit.key
+
+    def _backjump(self, causes: list[Demand]) -> bool:
+        assert self._jump_to is not None
+        self._undo_through(self._jump_to)
+        return True
+
+    def _undo_through(self, key: str) -> None:
+        while key in self.state.mapping:
+            undone, replaced = self._trail.pop()
+            del self.state.mapping[undone]
+            for other, criterion in replaced.items():
+                if criterion is None:
+                    self.state.criteria.pop(other, None)
+                else:
+                    self.state.criteria[other] = criterion

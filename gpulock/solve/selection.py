@@ -1,0 +1,149 @@
+"""Which candidates are offered for a set of requirements, and in what order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from itertools import chain, islice
+
+from gpulock.manifest.model import DEFAULT_INDEX
+from gpulock.solve.nodes import HARDWARE, Candidate, Rejection, Want
+from gpulock.solve.releases import Release
+from gpulock.solve.shelves import Shelves
+
+_RECENT = timedelta(days=3 * 365)  # how much older a wheel may be than the source that it is preferred to
+_ABANDONED = timedelta(days=7 * 365)  # how far back the search goes from the newest release that would do
+_STALE_ESCAPE = timedelta(days=4 * 365)  # the same, for a release that merely says nothing about the hardware
+_MAX_LAST_RESORTS = 3
+_PLACEHOLDER_BYTES = 20_000
+
+Offer = tuple[Candidate, Rejection | None]
+
+
+class Selection:
+    def __init__(self, shelves: Shelves, root_wants: Sequence[Want]) -> None:
+        self.shelves = shelves
+        self.problem = shelves.problem
+        self._root_wants: dict[str, list[Want]] = {}
+        for want in root_wants:
+            self._root_wants.setdefault(want.key, []).append(want)
+
+    def matches(self, key: str, wants: Sequence[Want], *, may_ask_vendor: bool = True) -> Iterator[Candidate]:
+        """The pin, then the newest first. A vendor is asked only once the default index's first answer fails."""
+        seen: set[Candidate] = set()
+        for candidate in chain(self._pinned(key, wants, may_ask_vendor), self._fresh(key, wants, may_ask_vendor)):
+            if candidate not in seen:
+                seen.add(candidate)
+                yield candidate
+
+    def offers(self, key: str, wants: Sequence[Want], with_vendor: bool = True) -> Iterator[Offer]:
+        """Every candidate that the requirements allow, newest first, each with the reason it is passed over."""
+        named = {want.name for want in wants}
+        exact = any(want.is_exact for want in chain(wants, self._root_wants.get(key, ())))
+        newest: Candidate | None = None
+        escaping = False
+        for release in self.allowed_releases(key, wants, with_vendor):
+            for candidate in release.candidates:
+                if candidate.named_only and candidate.name not in named:
+                    continue
+                rejection = candidate.rejection
+                if rejection is None and not exact:
+                    rejection = _why_passed_over(candidate, newest, escaping)
+                if rejection is None or rejection.kind in HARDWARE:
+                    newest = newest or candidate
+                    escaping = escaping or rejection is not None
+                yield candidate, rejection
+
+    def allowed_releases(self, key: str, wants: Sequence[Want], with_vendor: bool = True) -> Iterator[Release]:
+        opted = [*self._root_wants.get(key, ()), *wants]
+        if direct := next((want for want in opted if want.url), None):
+            release = self.shelves.direct(direct.name, direct.url or "")
+            yield from [release] if all(want.accepts(release.candidates[0]) for want in wants) else []
+            return
+        releases = self.shelves.releases(self.names(key, wants), with_vendor)
+        bounds = [want for want in wants if want.specifier]
+        prereleases = self.problem.settings(key).prerelease or any(want.specifier.prereleases for want in opted)
+        early: list[Release] | None = []
+        for release in releases:
+            if not all(want.allows_version(release.version) for want in bounds):
+                continue
+            if prereleases or not release.version.is_prerelease:
+                early = None if any(file.yanked is None for file in release.files) else early
+                yield release
+            elif early is not None:
+                early.append(release)
+        yield from early or ()  # pre-releases serve when nothing else is in the range
+
+    def names(self, key: str, wants: Sequence[Want]) -> tuple[str, ...]:
+        """The distributions on offer: those that are asked for by name, or else all that `key` stands for."""
+        if (family := self.problem.book.family(key)) is None:
+            return (key,)
+        named = [want.name for want in wants if want.kind == "package" and want.name != key]
+        members = [name for name in family.members if name in named or not named]
+        return tuple(name for name in members if all(name in want.accepted for want in wants))
+
+    def _pinned(self, key: str, wants: Sequence[Want], may_ask_vendor: bool) -> Iterator[Candidate]:
+        pin = self.problem.pins.get(key)
+        if pin is None or pin.file is None or pin.name not in self.names(key, wants):
+            return
+        if any(want.url for want in chain(wants, self._root_wants.get(key, ()))):
+            return
+        from_vendor = may_ask_vendor and pin.file.index != DEFAULT_INDEX
+        for release in self.shelves.releases((pin.name,), from_vendor):
+            if release.files[0].index == pin.file.index and str(release.version) == pin.version:
+                usable = (each for each in release.candidates if each.rejection is None)
+                yield from (each for each in usable if all(want.accepts(each) for want in wants))
+
+    def _fresh(self, key: str, wants: Sequence[Want], may_ask_vendor: bool) -> Iterator[Candidate]:
+        if not (may_ask_vendor and self.shelves.vendor(key)):
+            yield from self._wheels_first(key, wants, with_vendor=False)
+            return
+        first, rejection = next(self.offers(key, wants, with_vendor=False), (None, None))
+        has_cpu_flavour = first and first.cuda and first.subject.backend == "cpu"
+        if first and rejection is None and first.file.is_wheel and not has_cpu_flavour:
+            yield first
+        yield from self._wheels_first(key, wants, with_vendor=True)
+
+    def _wheels_first(self, key: str, wants: Sequence[Want], with_vendor: bool) -> Iterator[Candidate]:
+        """A source that other machines get as a wheel is offered only if no recent release has a wheel for this one."""
+        last_resorts: list[Candidate] = []
+        has_platform_wheel = False
+        for candidate, rejection in self.offers(key, wants, with_vendor):
+            if rejection:
+                continue
+            if candidate.last_resort or (not candidate.file.is_wheel and (last_resorts or has_platform_wheel)):
+                last_resorts += [] if has_platform_wheel else [candidate]
+                continue
+            if last_resorts and _age(candidate, last_resorts[0]) > _RECENT and not candidate.cuda:
+                yield from _few_releases(last_resorts)
+            last_resorts = []
+            has_platform_wheel |= candidate.file.is_wheel and not candidate.file.name.endswith("-any.whl")
+            yield candidate
+        yield from _few_releases(last_resorts)
+
+
+def _few_releases(candidates: list[Candidate]) -> Iterator[Candidate]:
+    """Each costs the download of an sdist."""
+    versions = set(islice(dict.fromkeys(candidate.version for candidate in candidates), _MAX_LAST_RESORTS))
+    return (candidate for candidate in candidates if candidate.version in versions)
+
+
+def _age(candidate: Candidate, newer: Candidate) -> timedelta:
+    then, now = candidate.file.uploaded, newer.file.uploaded
+    return now - then if now and then else timedelta()
+
+
+def _why_passed_over(candidate: Candidate, newest: Candidate | None, escaping: bool) -> Rejection | None:
+    """Reasons that an exact pin overrules. `escaping` says that the hardware has ruled out a newer release."""
+    file = candidate.file
+    if file.yanked is not None:
+        return Rejection("index", f"was yanked ({file.yanked})" if file.yanked else "was yanked")
+    if newest is None:
+        return None
+    size, newest_size = file.size or 0, newest.file.size or 0
+    if candidate.version.major == 0 and 0 < size < _PLACEHOLDER_BYTES and newest_size > 50 * size:
+        return Rejection("index", "looks like a placeholder; pin it with == to take it")
+    limit = _STALE_ESCAPE if escaping and not candidate.cuda else _ABANDONED
+    if _age(candidate, newest) > limit and not candidate.cuda:
+        return Rejection("index", "is too old to fall back on; ask for it by version to take it")
+    return None

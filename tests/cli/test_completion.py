@@ -1,0 +1,39 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.toolkits import write_program
+
+# Each prints what the shell would offer for the line in $LINE. zsh's own functions work only at a prompt.
+DRIVERS = {
+    "bash": 'source script; read -ra COMP_WORDS <<< "$LINE."; COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); '
+    'COMP_WORDS[COMP_CWORD]=${COMP_WORDS[COMP_CWORD]%.}; _gpulock; echo "${COMPREPLY[@]}"',
+    "zsh": 'compdef() {}; compadd() { shift; echo ${(M)@:#$words[CURRENT]*} }; source ./script; words=("${(@s: :)LINE}"); '
+    "CURRENT=$#words; _gpulock",
+    "fish": "source script; complete -C $LINE | cut -f1",
+}
+OFFERS = {
+    "gpulock ta": {"target"},
+    "gpulock -C . target ": {"add", "list", "remove"},
+    "gpulock target add box --dri": {"--driver", "--driver-cuda"},
+    "gpulock target remove ": {"cluster", "laptop"},
+    "gpulock tree --target c": {"cluster"},
+    "gpulock completion z": {"zsh"},
+}
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs a POSIX shell")
+@pytest.mark.parametrize("shell", DRIVERS)
+def test_offers_commands_options_and_targets(gpulock, tmp_path, shell):
+    if not shutil.which(shell):
+        pytest.skip(f"{shell} is not installed")
+    gpulock.manifest("[targets.cluster]\n[targets.laptop]\n")
+    gpulock.write("script", gpulock("completion", shell).stdout)
+    write_program(tmp_path / "bin/gpulock", f'exec {sys.executable} -m gpulock "$@"')
+    for line, expected in OFFERS.items():
+        env = gpulock.environment({"LINE": line, "HOME": tmp_path, "PATH": f"{tmp_path}/bin:{os.environ['PATH']}"})
+        offered = subprocess.check_output([shell, "-c", DRIVERS[shell]], cwd=gpulock.root, env=env, text=True)
+        assert set(offered.split()) == expected, line

@@ -1,0 +1,43 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.command import Gpulock
+from tests.support.packages import Release
+
+pytestmark = pytest.mark.system
+
+COMPILE = """
+import subprocess, headers
+subprocess.check_call(["cc", "-shared", "-fPIC", "-DANSWER=%s" % headers.__version__, "-o", "wheel/fast/lib.so", "lib.c"])
+"""
+CALL = "import ctypes, fast, tiny; print(ctypes.CDLL(fast.__path__[0] + '/lib.so').answer(), tiny.__version__)"
+
+
+def test_a_node_with_no_network_and_no_cache_builds_from_a_fetched_folder(gpulock, index, without_network, tmp_path):
+    source = {"before_build.py": COMPILE, "lib.c": "int answer(void) { return ANSWER; }"}
+    index.add(Release("fast", "1.0", ["tiny"], tags=(), sdist=True, build_requires=["headers"], sdist_files=source))
+    index.add(Release("tiny", "2.0"))
+    index.add(Release("headers", "42"))
+    gpulock.manifest('dependencies = ["fast"]\nvendor-indexes = false\n')
+    gpulock("target", "add", "node")
+    gpulock("lock")
+    gpulock("fetch", "--target", "node", "--to", tmp_path / "files")
+
+    node = Gpulock(shutil.copytree(gpulock.root, tmp_path / "copy"), tmp_path / "empty-cache", index.url)
+
+    def sync(folder):
+        command = [*without_network, sys.executable, "-m", "gpulock", "sync", "--offline", "--from", folder]
+        return subprocess.run(command, cwd=node.root, env=node.environment(), capture_output=True, text=True)
+
+    partial = shutil.copytree(tmp_path / "files", tmp_path / "partial", ignore=shutil.ignore_patterns("*.whl"))
+    failed = sync(partial)
+    assert failed.returncode == 1
+    assert "tiny-2.0-py3-none-any.whl" in failed.stderr
+    assert "headers-42-py3-none-any.whl" in failed.stderr
+
+    done = sync(tmp_path / "files")
+    assert done.returncode == 0, done.stderr
+    assert node.python(CALL) == "42 2.0"

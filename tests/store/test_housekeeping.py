@@ -1,0 +1,69 @@
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from gpulock.store import housekeeping
+from tests.support.packages import Release
+from tests.sync.locked import LockedProject, binary, contents
+
+BIG = Release("big", "1.0", files={"big/__init__.py": "", "big/core.so": binary("core")})
+
+
+def test_pruning_and_cleaning_break_no_environment(gpulock, index, cache):
+    project = LockedProject(gpulock, index)
+    cache.root.mkdir()
+    cache.root.chmod(0o2770)
+    (notes := cache.root / "thesis-v1/notes").parent.mkdir(mode=0o770)
+    notes.write_text("not gpulock's")
+    unused = project.package(Release("unused", "1.0"))
+    project.lock(BIG, unused)
+    with gpulock.start("sync", umask=0o077) as process:
+        assert "Synced" in process.communicate()[1]
+    for path in {*cache.root.rglob("*")} - {notes, notes.parent}:
+        wanted = 0o070 if path.is_dir() else 0o040
+        assert path.stat().st_mode & wanted == wanted, f"{path} is closed to the cache's group"
+
+    before = contents(project.venv)
+    assert gpulock("cache", "dir").stdout == f"{cache.root}\n"
+    assert 600_000 < housekeeping.size(cache) < 700_000
+    os.utime(cache.root / "wheels-v1" / unused.file.sha256, (0, 0))
+    gpulock("cache", "prune")
+    assert len(os.listdir(cache.root / "wheels-v1")) == 1 and not os.listdir(cache.root / "archives-v1")
+    gpulock("cache", "clean")
+    assert gpulock("cache", "size").stdout == "0 B\n"
+    assert notes.exists() and contents(project.venv) == before
+
+
+@pytest.mark.system
+@pytest.mark.skipif(os.name == "nt" or os.getuid() != 0, reason="only root can act as two users")
+def test_two_members_of_a_group_share_a_cache(index):
+    # Everything is imported first, since the members may not be able to read this interpreter's folder.
+    member = """if True:
+        import os, sys, encodings.cp437
+        from pathlib import Path
+        from gpulock.progress import Reporter
+        from gpulock.store import cache, housekeeping, locks, wheels
+        root, user = Path(sys.argv[1]), int(sys.argv[2])
+        import fcntl
+        os.setgroups([4200]), os.setgid(user), os.setuid(user), os.umask(0o077)
+        shared = cache.Cache(root / "cache")
+        with locks.exclusive(shared.lock_file("work"), Reporter()):
+            print(bool(wheels.cached_wheel(shared, "first")))
+            wheel = wheels.unpack_wheel(shared, root / "big.whl", sys.argv[3])
+            housekeeping.clean(shared) if sys.argv[3] == "second" else None
+        print(housekeeping.size(shared) > 0)
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        root = Path(folder)
+        root.chmod(0o755)
+        (root / "big.whl").write_bytes(index.add(BIG)[0].data)
+        (root / "cache").mkdir()
+        os.chown(root / "cache", 0, 4200)
+        (root / "cache").chmod(0o770)
+        runs = (("4201", "first"), ("4202", "second"))
+        said = [subprocess.check_output([sys.executable, "-c", member, root, *run], text=True).split() for run in runs]
+    assert said == [["False", "True"], ["True", "False"]]

@@ -1,0 +1,105 @@
+import pytest
+
+from gpulock.environment.folder import State
+from gpulock.errors import GpulockError
+from gpulock.hardware.gpus import parse_gpu
+from gpulock.hardware.machine import Machine, Needs
+from gpulock.lockfile.model import Lock, LockedTarget
+from gpulock.manifest.model import Manifest
+from gpulock.probe.machine import Probe
+from gpulock.sync.targets import Chooser
+from tests.support.nvml import gpu_environment
+from tests.support.packages import Release
+from tests.sync.locked import HERE, PLATFORM
+
+
+def machine(gpu=None, driver="535.104.05", glibc="2.35", platform="linux-x86_64"):
+    return Machine(platform, glibc, gpus=(parse_gpu(gpu),) if gpu else (), driver=driver if gpu else None)
+
+
+def target(name, declared_machine, *served, declared=True):
+    needs = Needs(glibc="2.17", driver="525.60" if served else None, gpus=served)
+    return LockedTarget(name, declared_machine, "", "3.11", "cuda" if served else "cpu", declared, needs=needs)
+
+
+CLUSTER = target("cluster", machine("V100"), "sm_70", "sm_80", "sm_86")
+SERVER = target("server", machine("A100"), "sm_80", "sm_86", "sm_90")
+DESKTOP = target("desktop", machine())
+MAC = target("mac", machine(platform="macos-arm64", glibc=None))
+
+
+@pytest.fixture
+def chooser(tmp_path):
+    def make(here, *targets, resident=None):
+        if resident:
+            (tmp_path / ".venv/.gpulock").mkdir(parents=True, exist_ok=True)
+            state = State(resident, [], "3.11.0", "", [], "", False)
+            (tmp_path / ".venv/.gpulock/state.json").write_bytes(state.encode())
+        declared = {each.name: each.machine for each in targets if each.declared}
+        manifest = Manifest(tmp_path / "gpulock.toml", targets=declared)
+        return Chooser(manifest, Lock({each.name: each for each in targets}), Probe(here))
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("here", "resident", "chosen", "folder", "warning"),
+    [
+        (machine("A100"), None, "server", ".venv", None),
+        (machine("H100"), None, "server", ".venv", None),
+        (machine(), None, "desktop", ".venv", None),
+        (machine("A100"), "cluster", "cluster", ".venv", None),
+        (machine("H100"), "cluster", "server", ".venv-server", None),
+        (machine("H100"), "removed", "server", ".venv", None),
+        (machine(), "cluster", "cluster", ".venv", "has no GPU"),
+        (machine(platform="macos-arm64", glibc=None), "cluster", "mac", ".venv-mac", None),
+        (machine("V100"), "desktop", "desktop", ".venv", "`--target cluster` would use it"),
+        (machine("V100", driver="470.57"), None, "desktop", ".venv", "`cluster` needs driver 525.60"),
+    ],
+)
+def test_which_target_and_folder(chooser, here, resident, chosen, folder, warning):
+    rules = chooser(here, CLUSTER, SERVER, DESKTOP, MAC, resident=resident)
+    choice = rules.choose(None)
+    assert (choice.target.name, rules.folder(chosen).name) == (chosen, folder)
+    assert warning in choice.warning if warning else choice.warning is None
+
+
+def test_a_tie_lists_the_names(chooser):
+    with pytest.raises(GpulockError, match="equally well: cluster, server"):
+        chooser(machine("RTX 3090"), CLUSTER, SERVER, DESKTOP).choose(None)
+
+
+def test_no_fit_says_what_differs_and_how_to_add_the_machine(chooser):
+    with pytest.raises(GpulockError) as caught:
+        chooser(machine("H100"), CLUSTER, MAC).choose(None)
+    assert caught.value.details == (
+        "`cluster` has no code for H100 (sm_90)",
+        "`mac` is for macos-arm64, and this machine is linux-x86_64",
+    )
+    assert "gpulock target add NAME" in caught.value.hints[0]
+
+
+def test_a_named_target_is_refused_only_if_it_could_not_load(chooser):
+    assert "has no code for H100" in chooser(machine("H100"), CLUSTER).choose("cluster").warning
+    with pytest.raises(GpulockError, match=r"needs glibc 2\.17"):
+        chooser(machine(glibc="2.12"), CLUSTER).choose("cluster")
+
+
+def test_a_gpu_machine_is_added_to_a_lock_that_was_probed_without_one(chooser):
+    laptop, probed = target("cpu", machine(), declared=False), target("gpu", machine("V100"), "sm_70", declared=False)
+    assert chooser(machine("V100"), laptop, resident="cpu").lacks_entry()
+    assert chooser(machine("V100"), laptop, probed, resident="cpu").choose(None).target.name == "gpu"
+    assert not chooser(machine(), probed, resident="gpu").lacks_entry()
+
+
+def test_a_login_node_and_a_compute_node_share_a_checkout(project, gpulock):
+    cluster = f'[targets.cluster]\nplatform = "{PLATFORM}"\ngpu = "V100"\ndriver = "510.47.03"\ntoolkit = "9.1"'
+    user = project.package(Release("user", "1.0"), imports=("user",), libraries=("cublas:9",))
+    project.lock(user, manifest=HERE + cluster)
+    assert gpulock("sync", env={"GPULOCK_TARGET": "cluster"}).stderr.count("warning:") == 1
+    assert gpulock("run", "true").stderr == ""
+    where = ("run", "sh", "-c", "basename $VIRTUAL_ENV")
+    compute = gpulock(*where, env=gpu_environment("V100", "V100", driver="510.47.03"))
+    assert (compute.stdout, compute.stderr) == (".venv\n", "")
+    other = gpulock(*where, env=gpu_environment("H100"))
+    assert other.stdout == ".venv-here\n" and "H100 (sm_90) will not be used" in other.stderr
