@@ -138,7 +138,7 @@ class Judge:
         allowed = [(rank, file) for rank, file in fitting if mode != ("source" if file.is_wheel else "wheel")]
         usable = [(rank, file) for rank, file in allowed if self.allows_python(file.requires_python)]
         if usable:
-            _, best = min(usable, key=lambda entry: _file_order(*entry, pinned_name))
+            _, best = min(usable, key=lambda entry: _file_order(entry[0], entry[1], pinned_name))
             return best, None
         if allowed:
             needed = SpecifierSet(allowed[0][1].requires_python or "")

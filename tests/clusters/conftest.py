@@ -120,6 +120,9 @@ def _wait_until_idle(node, variables, log):
     deadline = time.monotonic() + 60
     while node.poll() is None and time.monotonic() < deadline:
         time.sleep(0.3)
-        if "idle" in subprocess.run(["sinfo", "-ho", "%t"], env=variables, capture_output=True, text=True).stdout.split():
+        if (
+            "idle"
+            in subprocess.run(["sinfo", "-ho", "%t"], env=variables, capture_output=True, text=True).stdout.split()
+        ):
             return
     pytest.fail(f"Slurm did not start:\n{log.read_text()}")
