@@ -19,7 +19,7 @@ from gpulock.index.git import Checkouts, Repository, write_bundles
 from gpulock.index.inspection import check_version
 from gpulock.index.listing import SDIST_SUFFIXES, file_version
 from gpulock.index.metadata import from_fields
-from gpulock.index.model import IndexFile, Metadata, UnusableMetadata
+from gpulock.index.model import IndexFile, Metadata, OtherProject, UnusableMetadata
 from gpulock.lockfile.model import DIRECT, LockedFile, Package, Source
 from gpulock.progress import Advance
 from gpulock.store.paths import inside, normalised
@@ -187,7 +187,7 @@ def _folder_metadata(project: str, folder: Path, source: Source) -> Metadata:
         hint = "if the package is in a folder below, add #subdirectory=FOLDER to its address"
         raise UnusableMetadata(f"{where} can't be used for {project}: {error.message}", hints=[hint]) from error
     if metadata.name != project:
-        raise UnusableMetadata(f"{where} holds {metadata.name}, not {project}")
+        raise OtherProject(f"{where} holds {metadata.name}, not {project}", metadata.name)
     return metadata
 
 

@@ -11,7 +11,7 @@ from gpulock.errors import GpulockError
 from gpulock.index.addresses import Remote, is_local, local_path, origin
 from gpulock.index.downloads import Archive, Downloads, Wanted
 from gpulock.index.metadata import MAX_METADATA_BYTES, Fields, from_fields, header_fields, parse_headers, wheel_fields
-from gpulock.index.model import IndexFile, Metadata, UnusableMetadata
+from gpulock.index.model import IndexFile, Metadata, OtherProject, UnusableMetadata
 from gpulock.index.ranges import NoRanges, RemoteZip, Stamp, read_stamp
 from gpulock.index.records import Once, Records
 from gpulock.index.transport import Refused
@@ -41,7 +41,8 @@ class Inspector:
         except UnusableMetadata as error:
             raise UnusableMetadata(f"{file.name} can't be used: {error.message}") from error
         if metadata.name != file.project:
-            raise UnusableMetadata(f"{file.name} can't be used: it holds {metadata.name}, not {file.project}")
+            message = f"{file.name} can't be used: it holds {metadata.name}, not {file.project}"
+            raise OtherProject(message, metadata.name)
         return metadata
 
     def locked(self, remote: Remote, file: IndexFile) -> LockedFile:

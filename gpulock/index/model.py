@@ -56,3 +56,11 @@ class IndexUnreachable(GpulockError):
 
 class UnusableMetadata(GpulockError):
     """The file was fetched, but its metadata is missing or beyond repair. The solver skips that release."""
+
+
+class OtherProject(UnusableMetadata):
+    """A folder or archive holds another package than the one it was asked for."""
+
+    def __init__(self, message: str, found: str) -> None:
+        super().__init__(message)
+        self.found = found
