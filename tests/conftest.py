@@ -1,7 +1,10 @@
 """Fixtures for every test. None but a `live` test sees this machine's index settings, and none sees its cache."""
 
+import compileall
 import os
+import re
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +13,12 @@ from tests.support.command import Gpulock
 from tests.support.index_server import IndexServer
 
 _NETWORK_SETTINGS = ("GPULOCK_INDEX_URL", "PIP_INDEX_URL", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def bytecode():
+    """Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile the package again."""
+    compileall.compile_dir(Path(__file__).parents[1] / "gpulock", rx=re.compile(r"\Wdata\W"), quiet=2)
 
 
 @pytest.fixture(autouse=True)
