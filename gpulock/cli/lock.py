@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _MAX_ROWS = 25
 _MAX_CHANGES = 30
 _MAX_REASONS = 2
+_MAX_WHEEL_REASONS = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -87,14 +88,16 @@ def _cell(name: str, package: Package | None) -> str:
 
 
 def _held_back_lines(outcome: LockOutcome, target: LockedTarget) -> Iterator[str]:
+    from gpulock.solve.wording import joined
+
+    versions = {package.name: package.version for package in target.packages}
     for name, held in outcome.held_back[target.name].items():
-        package = target.package(name)
-        if package and (causes := [each for each in held if each.by_machine]):
-            reasons = "; ".join(
-                f"{each.releases.removeprefix(f'{name} ')} {each.reason}" for each in causes[-_MAX_REASONS:][::-1]
-            )
-            newer = causes[0].newest != package.version
-            yield f"{name} {package.version}, {f'not {causes[0].newest}' if newer else 'from source'}: {reasons}"
+        if causes := [each for each in held if each.by_machine]:
+            nearest = (each.text.removeprefix(f"{name} ") for each in causes[::-1][:_MAX_REASONS])
+            yield f"{name} {versions[name]}, not {causes[0].newest}: {joined(nearest)}"
+    for name, missed in outcome.no_wheel[target.name].items():
+        yield f"{name} {versions[name]} will be compiled, since no wheel will do{':' * bool(missed)}"
+        yield from (f"  {each.text}" for each in missed[:_MAX_WHEEL_REASONS])
 
 
 def _changes(previous: LockedTarget, target: LockedTarget) -> list[str]:

@@ -37,9 +37,12 @@ def _lines(explanation: Explanation, name: str) -> Iterator[str]:
         yield f"  The lock keeps its pin; `gpulock lock -P {name}` would take {explanation.upgrade}."
     if explanation.held_back:
         yield "  Newer releases:"
-        yield from (f"    {each.releases} {each.reason}" for each in explanation.held_back)
+        yield from (f"    {each.text}" for each in explanation.held_back)
     elif not explanation.upgrade:
         yield "  It is the newest release."
+    if explanation.no_wheel:
+        yield "  It is compiled because no wheel will do:"
+        yield from (f"    {each.text}" for each in explanation.no_wheel)
     if explanation.rules:
         yield "  Rules that apply:"
         yield from (f"    {why}" for why in explanation.rules)

@@ -14,8 +14,8 @@ from gpulock.hardware.tables import Numbers, load, numbers
 INTEGRATED = frozenset({(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0)})
 
 _NOISE = re.compile(
-    r"\b(nvidia|geforce|tesla|amd|instinct|radeon(?! vii)|generation|blackwell|server|workstation|edition|laptop|mobile|gpu"
-    r"|with|design|max q|pcie|nvl|nvgpu|sxm\d?|dgxs|oam|hbm\d\w?|ac|sff|\d+ ?gb?)\b"
+    r"\b(nvidia|geforce|tesla|amd|instinct|radeon(?! vii)|generation|blackwell|server|workstation|edition|laptop"
+    r"|mobile|gpu|with|design|max q|pcie|nvl|nvgpu|sxm\d?|dgxs|oam|hbm\d\w?|ac|sff|\d+ ?gb?)\b"
 )
 _VARIANT = re.compile(r"(ti|super|xtx|xt|gre)+$|(?<=090)d$")
 _SERIES = re.compile(r"^(quadro)?(rtx|gtx)?")

@@ -15,6 +15,7 @@ class LockOutcome:
     lock: Lock
     previous: Lock
     held_back: Mapping[str, Mapping[str, list[HeldBack]]]  # by solved target, then by package
+    no_wheel: Mapping[str, Mapping[str, list[HeldBack]]]  # likewise, for what is compiled for want of one
 
     @property
     def changed(self) -> bool:
@@ -29,5 +30,6 @@ class Explanation:
     package: str  # name and version
     chains: list[list[str]]  # each leads from the manifest to a requirement on it
     held_back: list[HeldBack]
+    no_wheel: list[HeldBack]
     rules: list[str]  # the reasons of the rules that shaped it
     upgrade: str | None  # the version that `lock -P` would take, if it is another

@@ -53,13 +53,14 @@ def lock_project(manifest: Manifest, options: LockOptions, reporter: Reporter) -
             solutions = _agreeing(locker, chosen, Lock(untouched))
             targets = untouched | {name: locker.entry(solution) for name, solution in solutions.items()}
         held_back = {name: _held_back(solution) for name, solution in solutions.items()}
+        no_wheel = {name: _no_wheel(solution) for name, solution in solutions.items()}
         known = {locker.book.key(each.name) for target in targets.values() for each in target.packages}
         for name in sorted(locker.upgrading - known):
             reporter.warn(f"-P {name}: no target holds that package")
         addresses = {**previous.indexes, **locker.sources.vendor_addresses, **manifest.indexes}
     used = {file.index for target in targets.values() for file in target.files()} - {DEFAULT_INDEX}
     lock = Lock(targets, {name: without_credentials(addresses[name]).rstrip("/") for name in used if name in addresses})
-    outcome = LockOutcome(lock, previous, held_back)
+    outcome = LockOutcome(lock, previous, held_back, no_wheel)
     if options.write and (outcome.changed or not is_whole):
         write_lock(lock, manifest.lock_path)
     return outcome
@@ -163,3 +164,8 @@ def _held_back(solution: Solution) -> dict[str, list[HeldBack]]:
         held = reasons.held_back(key, asked_only=True)
         found[candidate.name] = [each for each in held if key in direct or uses_gpu or each.spares_compiling]
     return {name: held for name, held in found.items() if held}
+
+
+def _no_wheel(solution: Solution) -> dict[str, list[HeldBack]]:
+    compiled = [candidate for candidate in solution.candidates.values() if candidate.last_resort]
+    return {candidate.name: Reasons(solution).why_compiled(candidate.key) for candidate in compiled}

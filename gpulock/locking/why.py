@@ -35,6 +35,7 @@ def explain_package(
                     f"{package.name} {package.version}",
                     reasons.chains(key),
                     reasons.held_back(key),
+                    reasons.why_compiled(key) if candidate.last_resort else [],
                     list(dict.fromkeys(rules)),
                     None if str(candidate.version) == package.version else str(candidate.version),
                 )

@@ -26,6 +26,7 @@ class RecipeBook:
         self.recipes = tuple(recipes)
         self._ignored = frozenset(ignored)
         self._by_name: dict[str, tuple[Recipe, ...]] = {}
+        self._vendors = [recipe.vendor for recipe in reversed(self.recipes) if recipe.vendor]
         families = [each.family for each in self.recipes if each.family and each.name not in self._ignored]
         self._families = {name: family for family in families for name in (family.name, *family.members)}
 
@@ -54,8 +55,9 @@ class RecipeBook:
         return self._families[name].name if name in self._families else name
 
     def vendor(self, name: str) -> Vendor | None:
-        vendors = [recipe.vendor for recipe in self.recipes if recipe.vendor and recipe.vendor.serves(name)]
-        return vendors[-1] if vendors else None
+        family = self.family(name)
+        names = family.members if family and family.name == name else (name,)
+        return next((vendor for vendor in self._vendors if any(map(vendor.serves, names))), None)
 
     def imports(self, name: str) -> tuple[str, ...]:
         return tuple(module for recipe in self.about(name) for module in recipe.imports) or (name.replace("-", "_"),)

@@ -10,10 +10,11 @@ from packaging.utils import canonicalize_name
 
 from gpulock.documents import Table, read_toml
 from gpulock.manifest.read import parse_name
+from gpulock.recipes.checks import Check, read_check, read_optional
 from gpulock.recipes.conditions import matches_any
 from gpulock.recipes.rules import Rule, read_rule
 
-RECIPE_KEYS = ("names", "extend", "imports", "cuda-library", "covers", "family", "vendor", "rule")
+RECIPE_KEYS = ("names", "extend", "imports", "cuda-library", "covers", "family", "vendor", "rule", "check", "optional")
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Recipe:
     family: Family | None = None
     vendor: Vendor | None = None
     rules: tuple[Rule, ...] = ()
+    checks: tuple[Check, ...] = ()
+    optional: tuple[str, ...] = ()  # globs for binaries that the package can do without
 
 
 def read_recipe(path: Path) -> Recipe:
@@ -72,6 +75,8 @@ def read_recipe(path: Path) -> Recipe:
         family=family,
         vendor=_read_vendor(table.table("vendor")) if "vendor" in table else None,
         rules=tuple(map(read_rule, table.rows("rule"))),
+        checks=tuple(map(read_check, table.rows("check"))),
+        optional=read_optional(table.table("optional")) if "optional" in table else (),
     )
 
 

@@ -6,9 +6,10 @@ from collections.abc import Hashable, Iterator
 from functools import cache
 
 from gpulock.solve import ranges
-from gpulock.solve.nodes import HARDWARE, Candidate, Extra, Node, Rejection, Want
+from gpulock.solve.nodes import HARDWARE, Candidate, Extra, Node, Rejection
 from gpulock.solve.search import Cause, Clash, DeadEnd
 from gpulock.solve.solver import Solver
+from gpulock.solve.wording import clause, describe, joined, like_newest, said_of
 
 _MAX_DEPTH = 6
 _MAX_GROUPS = 5
@@ -21,7 +22,7 @@ class Explainer:
         self._solver = solver
         self.outcomes = cache(self._outcomes)
         self.leaves = cache(self._leaves)
-        self._told: set[DeadEnd] = set()
+        self._told: set[Hashable] = set()
 
     def lines(self, dead_end: DeadEnd) -> list[str]:
         self._told.clear()
@@ -33,12 +34,22 @@ class Explainer:
             return cause.text
         if isinstance(cause, Clash):
             return self._clash(cause, speaker)
+        if cause.tried and isinstance(extra := cause.tried[0][0], Extra):
+            return f"has an extra `{extra.name}` that {self.brief(cause.tried[0][1], extra)}"
         opening = self._demands(cause, speaker)
         if not (outcomes := self.outcomes(cause)):
             return opening + self._absence(cause)
         groups = ranges.merged(outcomes, self.signature)
-        candidates, inner = next((group for group in groups if self.is_hardware(group[1])), groups[0])
-        return f"{opening}, and {ranges.label(candidates)} {self.brief(inner, candidates[0])}"
+        if len(outcomes) == 1 and (only := outcomes[0])[0].file.is_wheel and opening.endswith(str(only[0].version)):
+            return f"{opening}, which {self.brief(only[1], only[0])}"
+        telling = [group for group in groups if self.is_hardware(group[1])][-1:]
+        others = [group for group in groups if group not in telling and not isinstance(group[1], Rejection)][:1]
+        return f"{opening}, but " + joined(self.sentence(*group) for group in [*telling, *others] or groups[:1])
+
+    def sentence(self, candidates: list[Candidate], cause: Cause) -> str:
+        if isinstance(cause, Rejection):
+            return said_of(candidates, cause.text)
+        return like_newest(candidates) + self.brief(cause, candidates[0])
 
     def rejections(self, cause: Cause) -> list[Rejection]:
         return [leaf for leaf in self.leaves(cause) if isinstance(leaf, Rejection)]
@@ -50,7 +61,7 @@ class Explainer:
     def signature(self, cause: Cause) -> Hashable:
         """Releases whose signatures are equal fail for much the same reason, so one speaks for all."""
         if isinstance(cause, Rejection):
-            return cause.text
+            return cause.gist
         return cause.want.key if isinstance(cause, Clash) else cause.key
 
     def involved(self, dead_end: DeadEnd) -> set[str]:
@@ -87,23 +98,28 @@ class Explainer:
     def _tell(self, dead_end: DeadEnd, subject: str, speaker: Node | None, depth: int) -> Iterator[str]:
         indent = _INDENT * depth
         if dead_end.tried and isinstance(extra := dead_end.tried[0][0], Extra):
-            yield from self._tell_cause(f"{subject}with {extra}, which ".lstrip(), extra, dead_end.tried[0][1], depth)
+            opening = f"{subject}has an extra `{extra.name}` that " if subject else f"{extra} "
+            yield from self._tell_cause(opening, extra, dead_end.tried[0][1], depth)
             return
         outcomes = self.outcomes(dead_end)
         opening = f"{indent}{subject}{self._demands(dead_end, speaker)}"
         if not outcomes:
             yield opening + self._absence(dead_end)
             return
-        if dead_end in self._told or depth >= _MAX_DEPTH:
-            yield f"{opening}, which fails{' as above' if dead_end in self._told else ''}"
+        story = (dead_end.key, frozenset(self.signature(cause) for _, cause in outcomes))
+        if story in self._told or depth >= _MAX_DEPTH:
+            yield f"{opening}, which fails{' as above' if story in self._told else ''}"
             return
-        self._told.add(dead_end)
+        self._told.add(story)
         yield f"{opening}, but:"
         groups = ranges.merged(outcomes, self.signature)
         telling = sorted(groups, key=lambda group: not self.is_hardware(group[1]) and group is not groups[0])
         shown = telling[: _MAX_GROUPS_WHEN_NESTED if depth else _MAX_GROUPS]
         for candidates, cause in (group for group in groups if group in shown):
-            yield from self._tell_cause(f"{ranges.label(candidates)} ", candidates[0], cause, depth + 1)
+            if isinstance(cause, DeadEnd):
+                yield from self._tell(cause, like_newest(candidates), candidates[0], depth + 1)
+            else:
+                yield f"{indent}{_INDENT}{self.sentence(candidates, cause)}"
         if hidden := sum(len(group[0]) for group in groups if group not in shown):
             yield f"{indent}{_INDENT}and {hidden} more that fail too"
 
@@ -119,10 +135,12 @@ class Explainer:
         others = [
             f"{demand.parent or 'the manifest'} {describe(demand.requirement)}"
             for demand in dead_end.demands
-            if demand.requirement not in own
+            if demand.requirement not in own and not (own and demand.requirement.is_open)
         ]
         if speaker is None:
             return ", and ".join(others)
+        if not own and all(demand.requirement.is_open for demand in dead_end.demands):
+            return f"leaves no room for {dead_end.key}"
         if not own:
             return f"leaves no room for {dead_end.key}: {', and '.join(others)}"
         return ", while ".join([" and ".join(map(describe, own)), *others])
@@ -136,9 +154,9 @@ class Explainer:
         wants = [demand.requirement for demand in dead_end.demands]
         selection, key = self._solver.selection, dead_end.key
         if wants[0].kind == "choice":
-            return f" ({_clause(wants[0].why)})"
+            return f" ({clause(wants[0].why)})"
         if (family := self._solver.problem.book.family(key)) and not selection.names(key, wants):
-            return f" ({_clause(family.why)})"
+            return f" ({clause(family.why)})"
         if any(want.url for want in wants):
             return ", and its version is outside that range"
         releases = self._solver.shelves.releases(selection.names(key, wants))
@@ -150,16 +168,6 @@ class Explainer:
         if len(wants) > 1 and all(any(want.allows_version(each.version) for each in releases) for want in wants):
             return ""
         return f", but there is no such release (the index has {releases[-1].version} to {releases[0].version})"
-
-
-def describe(want: Want) -> str:
-    verb = {"bound": "allows only", "choice": "needs"}.get(want.kind, "requires")
-    return f"{verb} {want.text}" + (f" ({_clause(want.why)})" if want.why and want.kind != "choice" else "")
-
-
-def _clause(sentence: str) -> str:
-    first, _, rest = sentence.rstrip(".").partition(" ")
-    return f"{first.lower() if first in ('A', 'An', 'The', 'It', 'Its', 'Their', 'Set') else first} {rest}".strip()
 
 
 def _base(node: Node | None) -> Node | None:

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from packaging.version import Version
 
 from gpulock.solve import ranges
-from gpulock.solve.explain import Explainer, describe
-from gpulock.solve.nodes import HARDWARE, Candidate, Node, Want
+from gpulock.solve.explain import Explainer
+from gpulock.solve.nodes import HARDWARE, Candidate, Node, Rejection, Want
+from gpulock.solve.selection import Offer
 from gpulock.solve.solver import Solution
+from gpulock.solve.wording import describe, like_newest, said_of
+
+_Demand = tuple[Node | None, Want]
 
 
 @dataclass(frozen=True)
 class HeldBack:
-    releases: str  # such as "torch 2.11.0 to 2.16.0"
+    text: str  # such as "torch 2.11.0 to 2.16.0 need driver 580 for CUDA 13; lab has 535"
     newest: str
-    reason: str
     by_machine: bool  # the target's hardware, platform or Python is the cause, not a requirement
     spares_compiling: bool = False
 
@@ -27,42 +30,63 @@ class _Reason:
     text: str
     by_machine: bool
     signature: Hashable
+    is_shared: bool = True  # the text is true of every release with this signature
 
 
 class Reasons:
     def __init__(self, solution: Solution) -> None:
         self._solution = solution
         self._explainer = Explainer(solution.solver)
-        self._demands: dict[str, list[tuple[Node | None, Want]]] = {}
+        self._demands: dict[str, list[_Demand]] = {}
         for parent, want in solution.demands():
             self._demands.setdefault(want.key, []).append((parent, want))
 
     def held_back(self, key: str, *, asked_only: bool = False) -> list[HeldBack]:
-        """Newest first. With `asked_only`, releases outside the manifest's own range are left out."""
-        solver, chosen = self._solution.solver, self._solution.candidates[key]
-        demands = self._demands[key]
-        wants = [want for parent, want in demands if (parent is None and asked_only) or want.url]
-        named = {want.name for _, want in demands if want.kind == "package"}
-        wants += [Want(key, name, name=name, accepted=self._accepted(key, name)) for name in named]
+        """Newest first. With `asked_only`, releases outside the range that was asked for are left out.
+
+        That range is the manifest's for a package that it names, and otherwise that of the packages that need it.
+        """
+        chosen, demands = self._solution.candidates[key], self._demands[key]
+        asking = [demand for demand in demands if demand[0] is None and demand[1].kind == "package"] or demands
         newer = []
-        for candidate, rejection in solver.selection.offers(key, wants, solver.shelves.has_asked_vendor(key)):
+        for candidate, rejection in self._offers(key, [want for _, want in asking if asked_only]):
             if Version(candidate.version.public) <= Version(chosen.version.public):
                 break
-            if rejection:
-                by_machine = rejection.kind in (*HARDWARE, "platform", "python")
-                newer.append((candidate, _Reason(rejection.text, by_machine, rejection.text)))
-            else:
-                newer.append((candidate, self._why_not(candidate, demands)))
-        groups = ranges.merged(_nearest_misses(newer, chosen), lambda reason: reason.signature)
+            if not (asked_only and candidate.last_resort and candidate.version.release == chosen.version.release):
+                newer.append((candidate, self._why_not(candidate, rejection, demands)))
+        return self._told(_nearest_misses(newer, chosen))
+
+    def why_compiled(self, key: str) -> list[HeldBack]:
+        """Why no wheel would do, for a package that is compiled although other machines get a wheel."""
+        solver, demands = self._solution.solver, self._demands[key]
+        missed = []
+        for candidate, rejection in self._offers(key, []):
+            in_range = all(want.allows_version(candidate.version) for _, want in demands)
+            if candidate.file.is_wheel and (in_range or rejection is None):
+                missed.append((candidate, self._why_not(candidate, rejection, demands)))
+        chosen = self._solution.candidates[key]
+        for release in solver.shelves.releases((chosen.name,)):
+            if chosen in (release.candidates if release.version == chosen.version else ()):
+                text = solver.shelves.judge.why_no_wheel(release).text
+                missed += [(chosen, _Reason(text, True, text))] * release.has_platform_wheels
+        return self._told(missed)
+
+    def _offers(self, key: str, bounds: list[Want]) -> Iterator[Offer]:
+        solver, demands = self._solution.solver, self._demands[key]
+        named = {want.name for _, want in demands if want.kind == "package"}
+        wants = [*bounds, *(want for _, want in demands if want.url)]
+        wants += [Want(key, name, name=name, accepted=self._accepted(key, name)) for name in named]
+        return solver.selection.offers(key, wants, solver.shelves.has_asked_vendor(key))
+
+    def _told(self, entries: list[tuple[Candidate, _Reason]]) -> list[HeldBack]:
         return [
             HeldBack(
-                ranges.label(group),
+                said_of(group, reason.text) if reason.is_shared else like_newest(group) + reason.text,
                 group[0].version.public,
-                reason.text,
                 reason.by_machine,
                 reason.signature == "source",
             )
-            for group, reason in groups
+            for group, reason in ranges.merged(entries, lambda reason: reason.signature)
         ]
 
     def chains(self, key: str) -> list[list[str]]:
@@ -86,27 +110,35 @@ class Reasons:
         family = self._solution.solver.problem.book.family(key)
         return frozenset(family.members if family and name == key else [name, self._solution.candidates[key].name])
 
-    def _why_not(self, candidate: Candidate, demands: list[tuple[Node | None, Want]]) -> _Reason:
+    def _why_not(self, candidate: Candidate, rejection: Rejection | None, demands: list[_Demand]) -> _Reason:
+        """The hardware comes first, since it often holds back the very package whose requirement rules this out."""
         solver = self._solution.solver
+        if rejection and rejection.kind in HARDWARE:
+            return _Reason(rejection.text, True, rejection.gist)
         for parent, want in demands:
             if not want.accepts(candidate):
                 return _Reason(f"is ruled out: {parent or 'the manifest'} {describe(want)}", False, want)
+        if rejection:
+            return _Reason(rejection.text, rejection.kind in ("platform", "python"), rejection.gist)
         if lesson := solver.search.known_failure(candidate):
             explainer, cause = self._explainer, lesson[1]
-            return _Reason(explainer.brief(cause, candidate), explainer.is_hardware(cause), explainer.signature(cause))
+            text, is_shared = explainer.brief(cause, candidate), isinstance(cause, Rejection)
+            return _Reason(text, explainer.is_hardware(cause), explainer.signature(cause), is_shared)
         if candidate.last_resort:
             return _Reason(f"has no wheel for {solver.problem.target}, and would have to be compiled", True, "source")
         if candidate.key in solver.problem.pins:
             return _Reason(f"is newer than the pin; `gpulock lock -P {candidate.key}` may take it", False, "pin")
-        return _Reason("has no wheel, and an older release has one", False, "wheel")
+        return _Reason("has no wheel, unlike an older release", False, "wheel")
 
 
 def _nearest_misses(newer: list[tuple[Candidate, _Reason]], chosen: Candidate) -> list[tuple[Candidate, _Reason]]:
-    """Of each version's variants, the one most like the chosen: the others' faults are beside the point."""
+    """Of each version's variants, one that would run, or else the one most like the chosen."""
     best: dict[str, tuple[Candidate, _Reason]] = {}
     likeness = sorted(
         newer,
         key=lambda entry: (
+            entry[0].last_resort,
+            entry[1].by_machine,
             entry[0].name != chosen.name,
             entry[0].flavour != chosen.flavour,
             entry[0].cuda[:1] != chosen.cuda[:1],

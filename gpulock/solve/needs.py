@@ -18,6 +18,7 @@ from gpulock.solve import fitness
 from gpulock.solve.dependencies import Inspection
 from gpulock.solve.nodes import Extra
 from gpulock.solve.solver import Solution
+from gpulock.solve.wording import clause
 
 
 def gpu_users(solution: Solution) -> list[Inspection]:
@@ -110,7 +111,7 @@ def _package_notes(solution: Solution) -> Iterator[str]:
                 yield f"{node.base} has no extra `{node.name}`"
     for candidate in solution.candidates.values():
         inspection = solution.inspection(candidate)
-        yield from (f"{candidate}: {rule.why}" for rule in inspection.rules if rule.warn)
+        yield from (f"{candidate}: {clause(rule.why)}" for rule in inspection.rules if rule.warn)
         if candidate.file.yanked is not None:
             yield f"{candidate} was yanked" + (f": {candidate.file.yanked}" if candidate.file.yanked else "")
         if inspection.metadata.origin == "backend":
@@ -141,7 +142,7 @@ def _machine_notes(machine: Machine, needs: Needs) -> Iterator[str]:
     if needs.driver and not driver:
         yield f"the target names no driver; this lock needs {needs.driver} or later"
     if needs.toolkit and needs.toolkit != machine.toolkit:
-        yield f"gpulock can't supply CUDA {needs.toolkit} here: install that toolkit, or load its module, before syncing"
+        yield f"gpulock can't supply CUDA {needs.toolkit} here: install that toolkit or load its module, then sync"
     for gpu in machine.gpus if driver and needs.gpus and machine.gpu_backend == "cuda" else ():
         first = toolkits.branch_of_cuda(toolkits.first_toolkit(gpu.capability))
         if numbers(driver or "")[0] < int(first) - 5:  # a GPU can appear one branch before its toolkit

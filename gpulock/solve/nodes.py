@@ -15,6 +15,7 @@ from gpulock.recipes.rules import Rule
 
 RejectionKind = Literal["driver", "gpu", "cpu-only", "native", "python", "platform", "rule", "index"]
 HARDWARE: frozenset[RejectionKind] = frozenset({"driver", "gpu", "cpu-only", "native"})
+NEWER_PYTHON = "needs a newer Python"
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,13 @@ class Rejection:
     kind: RejectionKind
     text: str
     driver: str | None = None  # the driver that would do
+
+    @property
+    def gist(self) -> str:
+        """What is equal for releases that fail for one reason, although the details differ."""
+        if self.kind != "python" or ":" in self.text:
+            return self.text
+        return NEWER_PYTHON if ">" in self.text and "<" not in self.text else self.text.partition(" (")[0]
 
 
 @dataclass(eq=False)
@@ -50,6 +58,11 @@ class Candidate:
     @property
     def cuda(self) -> Numbers:
         return self.subject.cuda
+
+    @property
+    def is_described(self) -> bool:
+        """Whether anything is known of the hardware that it needs."""
+        return bool(self.cuda) or any(rule.code or rule.min_gpu or rule.driver or rule.gfx for rule in self.rules)
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}"
@@ -103,6 +116,11 @@ class Want:
         if isinstance(node, Value):
             return node.value == self.name if self.kind == "choice" else self.kind == "bound"
         return True
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it asks for a package, and narrows nothing."""
+        return self.kind == "package" and self.name == self.key and not self.specifier and not self.url
 
     @property
     def is_exact(self) -> bool:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from packaging.version import Version
 
-from gpulock.solve.nodes import Candidate
+from gpulock.solve.nodes import NEWER_PYTHON, Candidate
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ _NAMES_SHOWN = 3
 def merged(
     entries: Iterable[tuple[Candidate, T]], signature: Callable[[T], Hashable]
 ) -> list[tuple[list[Candidate], T]]:
-    """Newest first, each group with the reason of its newest member.
+    """Newest first, each group with the reason of its newest member; for a lowest Python, that of its oldest.
 
     One line of releases merges only with its neighbours, so that a range is exact. Where several distributions,
     flavours or CUDA versions interleave, all with one reason are merged.
@@ -31,7 +31,10 @@ def merged(
     else:
         for entry in ordered:
             groups.setdefault(signature(entry[1]), []).append(entry)
-    return [([candidate for candidate, _ in group], group[0][1]) for group in groups.values()]
+    return [
+        ([candidate for candidate, _ in group], group[-1 if signature(group[0][1]) == NEWER_PYTHON else 0][1])
+        for group in groups.values()
+    ]
 
 
 def versions_label(candidates: Sequence[Candidate]) -> str:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from gpulock.errors import GpulockError
 from gpulock.hardware import cuda as toolkits
@@ -23,6 +24,7 @@ from gpulock.solve.solver import Failure, Solution
 
 _ATTEMPTS = 1500  # for each change that is tried
 _MAX_LINES_LOOSENED = 4
+_MAX_VERSIONS_TRIED = 3
 _MAX_HINTS = 4
 
 
@@ -67,16 +69,26 @@ class _Remedies:
             return None
         return result if isinstance(result, Solution) else None
 
+    def _under_target(self) -> str:
+        return f" under [targets.{self._problem.target}]" if self._problem.manifest.targets else ""
+
     def _with_line(self, old: Dependency, *new: Dependency) -> tuple[Dependency, ...]:
         return tuple(each for root in self._problem.roots for each in (new if root is old else [root]))
 
     def _loosened(self, line: Dependency) -> str | None:
+        """If any other release would do, the one nearest to the line's range."""
+        key = self._problem.book.key(line.name)
+        if (solution := self._solved_within(line, "")) is None:
+            return None
+        found = Version(solution.candidates[key].version.public)
+        nearer = _nearer_versions(solution, key, line.requirement.specifier, found)[:_MAX_VERSIONS_TRIED]
+        version = next((each for each in nearer if self._solved_within(line, f"=={each}")), found)
+        return f"`{line.name}=={version}` in place of `{line.requirement}` would work"
+
+    def _solved_within(self, line: Dependency, versions: str) -> Solution | None:
         requirement = copy(line.requirement)
-        requirement.specifier = SpecifierSet()
-        if solution := self._solved(roots=self._with_line(line, replace(line, requirement=requirement))):
-            version = solution.candidates[self._problem.book.key(line.name)].version.public
-            return f"`{line.name}=={version}` in place of `{line.requirement}` would work"
-        return None
+        requirement.specifier = SpecifierSet(versions)
+        return self._solved(roots=self._with_line(line, replace(line, requirement=requirement)))
 
     def _other_python(self) -> str | None:
         problem = self._problem
@@ -85,7 +97,7 @@ class _Remedies:
         for python in sorted(others, key=lambda each: abs(numbers(each)[1] - current)) * ("python" in self._kinds):
             machine, manifest = replace(problem.machine, python=None), replace(problem.manifest, python=None)
             if self._solved(python=python, machine=machine, manifest=manifest):
-                where = f" under [targets.{problem.target}]" if problem.machine.python else ""
+                where = self._under_target() if problem.machine.python else ""
                 return f'`python = "{python}"`{where} would work; gpulock supplies it if the machine lacks it'
         return None
 
@@ -107,9 +119,14 @@ class _Remedies:
         return None
 
     def _on_cpu(self) -> str | None:
-        for line in self._lines if self._kinds & HARDWARE and not self._problem.machine.backend else ():
+        problem = self._problem
+        if not self._kinds & HARDWARE or problem.machine.backend:
+            return None
+        for line in self._lines[:_MAX_LINES_LOOSENED]:
             if self._solved(roots=self._with_line(line, replace(line, backend="cpu")), backends={}):
                 return f"`{line.requirement}, backend=cpu` would work, without the GPU"
+        if self._solved(machine=replace(problem.machine, backend="cpu"), backend="cpu", backends={}):
+            return f'`backend = "cpu"`{self._under_target()} would work, without the GPU'
         return None
 
     def _without_a_line(self) -> str | None:
@@ -124,3 +141,18 @@ class _Remedies:
         if vendors and self._kinds & {*HARDWARE, "rule"} and not problem.manifest.vendor_indexes:
             names = " and ".join(sorted(vendors))
             yield f"the {names} index has other builds, which `vendor-indexes = true` allows (not checked)"
+
+
+def _nearer_versions(solution: Solution, key: str, asked: SpecifierSet, found: Version) -> list[Version]:
+    """Releases that the machine accepts and that lie nearer to the range than `found`, nearest first."""
+    selection = solution.solver.selection
+    want = next(wants[0] for _, wants in solution.solver.roots if wants[0].key == key)
+    offers = list(selection.offers(key, [want], solution.solver.shelves.has_asked_vendor(key)))
+    versions = sorted({Version(candidate.version.public) for candidate, _ in offers} | {found})
+    inside = [place for place, version in enumerate(versions) if asked.contains(version, prereleases=True)]
+    distances = {
+        version: min((abs(place - other) for other in inside), default=0) for place, version in enumerate(versions)
+    }
+    usable = {Version(candidate.version.public) for candidate, rejection in offers if rejection is None}
+    nearer = (version for version in sorted(usable, reverse=True) if 0 < distances[version] < distances[found])
+    return sorted(nearer, key=distances.__getitem__)

@@ -26,6 +26,7 @@ from gpulock.recipes.rules import Rule
 from gpulock.solve import fitness
 from gpulock.solve.nodes import Candidate, Rejection
 from gpulock.solve.problem import Problem
+from gpulock.solve.wording import clause
 
 _OLDEST_MAJOR_FOR_ANY_SOURCE = 11
 
@@ -85,15 +86,15 @@ class Judge:
         problem = self.problem
         for rule in rules:
             if rule.refuse:
-                return Rejection("rule", f"can't be used: {rule.why.rstrip('.')}")
+                return Rejection("rule", f"can't be used: {clause(rule.why)}")
         if subject.backend != "cpu" and fitness.is_cpu_only(subject, rules) and not self._is_variant(subject.name):
-            reasons = [rule.why.rstrip(".") for rule in rules if rule.cpu_only]
+            reasons = [clause(rule.why) for rule in rules if rule.cpu_only]
             return Rejection("cpu-only", ": ".join(["is CPU only", *reasons[-1:]]))
         if rejection := fitness.hardware_rejection(subject, rules, problem.target):
             return rejection
         for rule in rules:
             if rule.python and not self.allows_python(str(rule.python)):
-                return Rejection("python", f"needs Python {rule.python}, not {problem.python}: {rule.why.rstrip('.')}")
+                return Rejection("python", f"needs Python {rule.python}, not {problem.python}: {clause(rule.why)}")
         return None
 
     def allows_python(self, allowed: str | None) -> bool:
@@ -144,20 +145,20 @@ class Judge:
             needed = SpecifierSet(allowed[0][1].requires_python or "")
             return allowed[0][1], Rejection("python", f"needs Python {needed}, not {self.problem.python}")
         if mode == "source":
-            return release.files[0], Rejection("platform", "has no sdist, and is to be built from source")
-        return release.files[0], self._why_no_wheel(release)
+            return release.files[0], Rejection("platform", "has no sdist to build")
+        return release.files[0], self.why_no_wheel(release)
 
     def _rank(self, file: IndexFile) -> int | None:
         if not file.is_wheel:
             return len(self._ranks) * 2 + file.name.endswith(".zip")
         return min((self._ranks[tag] for tag in _tags(file.name) if tag in self._ranks), default=None)
 
-    def _why_no_wheel(self, release: Release) -> Rejection:
+    def why_no_wheel(self, release: Release) -> Rejection:
         machine, target = self.problem.machine, self.problem.target
         tags = [tag.split("-") for file in release.files if file.is_wheel for tag in _tags(file.name)]
         if here := {interpreter for interpreter, _, platform in tags if platform in self._platforms}:
             known = sorted((int(name[2]), int(name[3:])) for name in here if re.fullmatch(r"cp\d\d+", name))
-            newest = f" (its newest is for {known[-1][0]}.{known[-1][1]})" if known else ""
+            newest = f" (the newest is for {known[-1][0]}.{known[-1][1]})" if known else ""
             is_too_new = bool(known) and known[-1] < numbers(self.problem.python)
             return Rejection("python", f"has no wheel for Python {self.problem.python}{newest * is_too_new}")
         prefix, label, have = ("macosx", "macOS", machine.macos) if machine.macos else ("many", "glibc", machine.glibc)

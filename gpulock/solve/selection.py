@@ -142,8 +142,7 @@ def _why_passed_over(candidate: Candidate, newest: Candidate | None, escaping: b
         return None
     size, newest_size = file.size or 0, newest.file.size or 0
     if candidate.version.major == 0 and 0 < size < _PLACEHOLDER_BYTES and newest_size > 50 * size:
-        return Rejection("index", "looks like a placeholder; pin it with == to take it")
-    limit = _STALE_ESCAPE if escaping and not candidate.cuda else _ABANDONED
-    if _age(candidate, newest) > limit and not candidate.cuda:
-        return Rejection("index", "is too old to fall back on; ask for it by version to take it")
+        return Rejection("index", "looks like a placeholder, which only a pin with == takes")
+    if _age(candidate, newest) > (_STALE_ESCAPE if escaping else _ABANDONED) and not candidate.is_described:
+        return Rejection("index", "is too old to fall back on, unless pinned with ==")
     return None

@@ -50,7 +50,9 @@ class Shelves:
 
     def has_asked_vendor(self, name: str) -> bool:
         vendor = self.vendor(name)
-        return vendor is not None and (name, vendor.name) in self._releases
+        family = self.problem.book.family(name)
+        names = family.members if family else (name,)
+        return vendor is not None and any((each, vendor.name) in self._releases for each in names)
 
     def _ordinary(self, name: str) -> list[Release]:
         if (name, "") not in self._releases:

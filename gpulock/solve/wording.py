@@ -1,0 +1,46 @@
+"""The small grammar of explanations."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from gpulock.solve import ranges
+from gpulock.solve.nodes import Candidate, Want
+
+_ORDINARY_OPENINGS = frozenset(
+    ("A", "An", "The", "It", "Its", "Their", "They", "Set", "Both", "Every", "No", "With", "Without", "Native")
+)
+_PLURALS = {"has": "have", "is": "are", "was": "were", "reaches": "reach", "must": "must", "can't": "can't"}
+
+
+def clause(sentence: str) -> str:
+    """A rule's reason as part of a longer sentence. Other first words may be names, and keep their capital."""
+    first, _, rest = sentence.rstrip(".").partition(" ")
+    return f"{first.lower() if first in _ORDINARY_OPENINGS else first} {rest}".strip()
+
+
+def describe(want: Want) -> str:
+    verb = {"bound": "allows only", "choice": "needs"}.get(want.kind, "requires")
+    return f"{verb} {want.text}" + (f" ({clause(want.why)})" if want.why and want.kind != "choice" else "")
+
+
+def said_of(candidates: Sequence[Candidate], predicate: str) -> str:
+    """`predicate` is written for one release, and starts with its verb."""
+    if len({(each.name, each.version.public) for each in candidates}) > 1:
+        verb, _, rest = predicate.partition(" ")
+        predicate = f"{_PLURALS.get(verb, verb.removesuffix('s'))} {rest}"
+    return f"{ranges.label(candidates)} {predicate}"
+
+
+def like_newest(candidates: Sequence[Candidate]) -> str:
+    """A subject for what is exactly true only of the newest of several releases that fail alike."""
+    if len({(each.name, each.version.public) for each in candidates}) == 1:
+        return f"{ranges.label(candidates)} "
+    newest = candidates[0] if len({each.name for each in candidates}) > 1 else candidates[0].version
+    return f"{ranges.label(candidates)} fail like {newest}, which "
+
+
+def joined(sentences: Iterable[str]) -> str:
+    """One line, in which a fact that several sentences end with, such as the target's driver, stands once."""
+    parts = [part for sentence in sentences for part in sentence.split("; ")]
+    return "; ".join(part for place, part in enumerate(parts) if part not in parts[place + 1 :])
