@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +16,7 @@ from gpulock.progress import Reporter
 
 if TYPE_CHECKING:
     from gpulock.locking.outcome import Explanation, LockOutcome
+    from gpulock.sync.options import SyncOptions, SyncOutcome
 
 
 class Project:
@@ -80,3 +81,20 @@ class Project:
 
         options = LockOptions(upgrade, tuple(upgrade_packages), tuple(targets), add_this_machine, offline, write)
         return lock_project(self.manifest, options, self.reporter)
+
+    def sync(
+        self, options: SyncOptions | None = None, on_lock: Callable[[LockOutcome], object] | None = None
+    ) -> SyncOutcome:
+        """Make the environment what is locked for this machine. If it has to lock first, `on_lock` hears the result."""
+        from gpulock.sync.options import SyncOptions
+        from gpulock.sync.project import sync_project
+
+        options = options or SyncOptions()
+
+        def relock(add_this_machine: bool) -> Lock:
+            outcome = self.lock(add_this_machine=add_this_machine, offline=options.offline, write=not options.dry_run)
+            if on_lock:
+                on_lock(outcome)
+            return outcome.lock
+
+        return sync_project(self.manifest, options, relock, self.reporter)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gpulock.cli.idle import shown, up_to_date
 from gpulock.cli.terminal import Terminal
-from gpulock.lockfile.model import Lock
 from gpulock.progress import count
 from gpulock.project import Project
 from gpulock.sync.options import SyncOptions, SyncOutcome
-from gpulock.sync.project import sync_project
+
+if TYPE_CHECKING:
+    from gpulock.locking.outcome import LockOutcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,17 +58,15 @@ def options_from(args: argparse.Namespace, exact: bool = True) -> SyncOptions:
 def synchronise(project: Project, options: SyncOptions, terminal: Terminal) -> SyncOutcome:
     """Sync, and report what was locked and what changed."""
 
-    def relock(*, add_this_machine: bool, offline: bool, write: bool) -> Lock:
+    def report_lock(locked: LockOutcome) -> None:
         from gpulock.cli.lock import report
 
-        outcome = project.lock(add_this_machine=add_this_machine, offline=offline, write=write)
-        if write:
-            report(outcome, terminal)
-        elif outcome.changed:
+        if not options.dry_run:
+            report(locked, terminal)
+        elif locked.changed:
             terminal.info("Would write gpulock.lock")
-        return outcome.lock
 
-    outcome = sync_project(project.manifest, options, relock, terminal)
+    outcome = project.sync(options, report_lock)
     if outcome.changed:
         _report(outcome, options.dry_run, terminal)
     return outcome

@@ -44,6 +44,8 @@ def zip_members(archive: zipfile.ZipFile, name: str, packed: int) -> dict[str, z
     for info in sorted(archive.infolist(), key=lambda info: info.header_offset):
         if info.filename.endswith("/"):
             continue
+        if info.header_offset < 0:
+            raise BadArchive(name, "its directory is damaged")
         if info.flag_bits & 1:
             raise BadArchive(name, "it is encrypted")
         first = members.setdefault(normalised(info.filename, name), info)

@@ -15,7 +15,7 @@ from gpulock.environment.contents import Contents, settle_overlaps, wheel_conten
 from gpulock.environment.create import create_virtualenv
 from gpulock.environment.folder import MOVE_HINT
 from gpulock.environment.installed import Distribution, key_note
-from gpulock.environment.transaction import STAGED, commit
+from gpulock.environment.transaction import STAGED, commit, recover
 from gpulock.lockfile.model import Package
 from gpulock.native import runtime
 from gpulock.progress import Reporter
@@ -50,6 +50,7 @@ def apply(plan: Plan, supplier: Supplier, project: Path, reporter: Reporter, mac
     if plan.starts_afresh:
         files, trees = set(), set(os.listdir(root)) - {names.MARKER, "lost+found"}
     commit(root, files, trees, kept_folders={"", names.SCRIPTS, "include", "Include", site})
+    recover(root)  # the change is final, so this only clears the work folder
     for each in leaving:
         if not each.files and each.name not in plan.keys:
             reporter.warn(f"{each.name} has no list of its files, so only its metadata was removed")

@@ -27,7 +27,7 @@ from gpulock.sync.stamp import observe_environment, observe_project, observe_sou
 from gpulock.sync.targets import Chooser, chosen_groups
 from gpulock.sync.watch import Observations, machine_fingerprint
 
-Relock = Callable[..., Lock]  # takes add_this_machine, offline and write, as Project.lock does
+Relock = Callable[[bool], Lock]  # takes `add_this_machine`, as Project.lock does
 
 
 def sync_project(manifest: Manifest, options: SyncOptions, relock: Relock, reporter: Reporter) -> SyncOutcome:
@@ -45,7 +45,7 @@ def _current_lock(manifest: Manifest, options: SyncOptions, relock: Relock) -> t
     probe = probe_machine()
 
     def locked_again(add_this_machine: bool) -> tuple[Chooser, Observations]:
-        lock = relock(add_this_machine=add_this_machine, offline=options.offline, write=not options.dry_run)
+        lock = relock(add_this_machine)
         return (Chooser(manifest, lock, probe), []) if options.dry_run else from_disk()
 
     def from_disk() -> tuple[Chooser, Observations]:

@@ -94,7 +94,7 @@ def test_a_gpu_machine_is_added_to_a_lock_that_was_probed_without_one(chooser):
 
 def test_a_login_node_and_a_compute_node_share_a_checkout(project, gpulock):
     cluster = f'[targets.cluster]\nplatform = "{PLATFORM}"\ngpu = "V100"\ndriver = "510.47.03"\ntoolkit = "9.1"'
-    user = project.package(Release("user", "1.0"), imports=("user",), libraries=("cublas:9",))
+    user = project.package(Release("user", "1.0"), imports=("user",), libraries=("cublas",))
     project.lock(user, manifest=HERE + cluster)
     assert gpulock("sync", env={"GPULOCK_TARGET": "cluster"}).stderr.count("warning:") == 1
     assert gpulock("run", "true").stderr == ""
