@@ -9,7 +9,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from gpulock.interop import knowledge
-from gpulock.interop.draft import Draft, Line
+from gpulock.interop.draft import CONSTRAINTS, Draft, Line
 from gpulock.interop.pythons import set_python
 from gpulock.manifest.model import DEFAULT_INDEX, MAIN_GROUP
 
@@ -33,6 +33,8 @@ def translate(draft: Draft) -> None:
         if draft.prereleases and line.installs and not line.pin and not line.requirement.url:
             line.settings["prerelease"] = True
         _warn_if_before_cuda11(draft, line)
+    for line in draft.lines:
+        _leave_to_recipe(draft, line)
 
 
 def _is_public(line: Line) -> bool:
@@ -136,6 +138,15 @@ def _covers(one: Line, other: Line) -> bool:
     """Whether `one` is another package that is installed whenever `other` is."""
     in_same_places = one.requirement.marker in (None, other.requirement.marker)
     return one.name != other.name and one.group in (MAIN_GROUP, other.group) and in_same_places
+
+
+def _leave_to_recipe(draft: Draft, line: Line) -> None:
+    row = knowledge.find("packages", "brought", line.name)
+    if not row or not line.installs or not _is_public(line) or line.requirement.extras:
+        return
+    if any(other.name in row["by"] and other.installs and _covers(other, line) for other in draft.lines):
+        line.group = CONSTRAINTS
+        line.because(row["why"])
 
 
 def _warn_if_before_cuda11(draft: Draft, line: Line) -> None:

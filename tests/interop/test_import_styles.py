@@ -37,13 +37,13 @@ def test_chainer_repo_of_2019():
     assert manifest == {
         "dependencies": [
             "chainer==6.4.0",
-            "cupy==6.4.0",
             "numpy",
             "Pillow",
             "matplotlib>=2.2",
             "tqdm==4.36.1",
             "scikit-learn",
         ],
+        "constraints": ["cupy==6.4.0"],
         "python": "<3.8",
         "exclude-newer": "2019-10-31",
     }
