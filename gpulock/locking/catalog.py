@@ -64,7 +64,12 @@ class Sources:
             direct = replace(direct, source=_editable(name, direct))
         if direct.metadata.version is None or (direct.metadata.origin == "unknown" and not self._is_declared(name)):
             answer = self._ask_backend(Package(name, "0", direct.file, direct.source), direct.metadata)
+            if direct.metadata.origin == "static":  # only the version was left to the backend
+                answer = replace(direct.metadata, version=answer.version, build_requires=answer.build_requires)
             direct = replace(direct, metadata=answer)
+        if name == self.manifest.project and direct.metadata.origin == "static":
+            # Its requirements are the manifest's own lines, whose edits may not be saved yet.
+            direct = replace(direct, metadata=replace(direct.metadata, requires=()))
         file_name = direct.file.name if direct.file else quote(name)
         file = IndexFile(DIRECT, name, file_name, direct.metadata.version or Version("0"), without_credentials(url))
         self._directs[file] = direct

@@ -41,7 +41,7 @@ def inputs_digest(manifest: Manifest, machine: Machine) -> str:
         "recipes": {path.name: read_toml(path).values for path in recipe_files(manifest)},
         "recipe-patches": {path.name: read_text(path) for path in recipe_files(manifest, "*.patch")},
         "project": manifest.project,
-        "folders": {name: _declarations(folder) for name, folder in local_folders(manifest).items()},
+        "folders": {name: _declarations(folder, manifest) for name, folder in local_folders(manifest).items()},
     }
     text = json.dumps(_without_empty(meaning), sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
@@ -64,17 +64,23 @@ def local_folders(manifest: Manifest) -> dict[str, Path]:
     return folders
 
 
-def _declarations(folder: Path) -> dict[str, Any]:
+def _declarations(folder: Path, manifest: Manifest) -> dict[str, Any]:
     """The parts of a local package's files that decide what it requires."""
+    settings: dict[str, Any] = {}
     if (folder / "pyproject.toml").is_file():
         document = read_toml(folder / "pyproject.toml")
-        project = document.table("project")
+        project, settings = document.table("project"), document.values
+        document.table("tool").values.pop("gpulock", None)
+        settings.pop("dependency-groups", None)
+        if document.path == manifest.path:  # these lines are the manifest's, whose edits may not be saved yet
+            for key in ("dependencies", "optional-dependencies"):
+                project.values.pop(key, None)
         found = {key: sorted(project.texts(key)) for key in ("version", "dependencies", "requires-python")}
         found["build"] = sorted(document.table("build-system").texts("requires"))
         if project.values and "dependencies" not in project.texts("dynamic"):
             return found | {"extras": project.table("optional-dependencies").values}
-    names = ("pyproject.toml", "setup.py", "setup.cfg", "requirements.txt")
-    return {name: read_text(folder / name) for name in names if (folder / name).is_file()}
+    names = ("setup.py", "setup.cfg", "requirements.txt")
+    return {name: read_text(folder / name) for name in names if (folder / name).is_file()} | {"settings": settings}
 
 
 def _settings(settings: PackageSettings, root: Path) -> dict[str, Any]:
