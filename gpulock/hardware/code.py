@@ -23,6 +23,8 @@ class DeviceCode:
 
     def route(self, capability: Numbers, cuda: Numbers = ()) -> Literal["cubin", "ptx"] | None:
         """How the GPU is served, if at all. PTX also needs a driver as new as the toolkit, `cuda`."""
+        if not capability:  # an AMD GPU
+            return None
         if any(_cubin_serves(target, capability, cuda) for target in self.cubin):
             return "cubin"
         return "ptx" if any(_ptx_serves(target, capability) for target in self.ptx) else None

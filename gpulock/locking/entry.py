@@ -16,6 +16,7 @@ from gpulock.locking.catalog import TargetCatalog
 from gpulock.manifest.digest import inputs_digest
 from gpulock.manifest.model import Dependency
 from gpulock.native import supply
+from gpulock.native.resolve import NoCondaSolution, resolve_conda
 from gpulock.solve import needs
 from gpulock.solve.explain import Explainer
 from gpulock.solve.nodes import Candidate, Extra, base_key
@@ -38,6 +39,7 @@ class EntryMaker:
         self._previous = previous
         self._native: dict[str, NativeSet] = {}
         self._own_toolkit: str | None = None
+        self._own_libraries: dict[str, str] = {}
         self._building: list[str] = []
 
     def target(self, solution: Solution) -> LockedTarget:
@@ -47,6 +49,7 @@ class EntryMaker:
         self._add_runtime(solution)
         builds = {package.name: package.build for package in packages if package.build}
         required = needs.needs_of(solution, builds, self._own_toolkit)
+        required = replace(required, provides={**self._own_libraries, **required.provides})
         if machine.glibc and any(file.index == NATIVE_CHANNEL for each in self._native.values() for file in each.files):
             floors = [required.glibc or "", min(machine.glibc, _CONDA_GLIBC, key=numbers)]
             required = replace(required, glibc=max(floors, key=numbers))
@@ -148,7 +151,12 @@ class EntryMaker:
         if users:
             runtime = supply.runtime_spec((each.subject.cuda for each in users), problem.machine)
             specs = sorted({spec for each in users for spec in each.supply.conda})
-            self._add_native(RUNTIME, (runtime, *specs), (), problem)
+            try:
+                self._add_native(RUNTIME, (runtime, *specs), (), problem)
+            except NoCondaSolution:  # then they are stated needs of the target
+                self._own_toolkit = runtime.partition("=")[2]
+                self._own_libraries = {name: "any" for each in users for name in supply.separate(each.libraries)}
+                return
             if not any(each.supply.conda_runtime for each in users):
                 self._native[RUNTIME] = _without(self._native[RUNTIME], runtime.partition("=")[0])
 
@@ -166,8 +174,6 @@ class EntryMaker:
         self._native[name] = NativeSet(specs, tuple(sorted(files)))
 
     def _resolve_conda(self, specs: tuple[str, ...], problem: Problem) -> tuple[LockedFile, ...]:
-        from gpulock.native.resolve import resolve_conda
-
         indexes, machine = self._catalog.sources.indexes, problem.machine
         machine = replace(machine, glibc=machine.glibc and min(machine.glibc, _CONDA_GLIBC, key=numbers))
         return resolve_conda(

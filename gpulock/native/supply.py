@@ -72,21 +72,26 @@ def can_supply_runtime(cuda: Numbers, machine: Machine) -> bool:
     return cuda[0] >= _table()["wheels-from"] or dotted(soname_span(cuda)[1]) in _table()["runtimes"]
 
 
+def separate(names: Iterable[str]) -> list[str]:
+    """Those of the libraries that are no part of a toolkit."""
+    return [name for name in names if name in _table()["separate"]]
+
+
 def libraries_for(
     cuda: Numbers, names: Collection[str], cudnn: SpecifierSet | None, machine: Machine, *, own_toolkit: bool
 ) -> Libraries:
-    separate = [name for name in names if name in _table()["separate"]]
-    own = tuple(name for name in separate if _provided(name, cudnn if name == "cudnn" else None, machine))
+    apart = separate(names)
+    own = tuple(name for name in apart if _provided(name, cudnn if name == "cudnn" else None, machine))
     own = own if own_toolkit or not machine.toolkit else ()  # they go with the machine's toolkit, not with another
-    missing = [name for name in names if name not in own and (name in separate or not own_toolkit)]
-    uses_toolkit = own_toolkit and len(separate) < len(names)
+    missing = [name for name in names if name not in own and (name in apart or not own_toolkit)]
+    uses_toolkit = own_toolkit and len(apart) < len(names)
     bounds = {"cudnn": str(cudnn or "")}
     if cuda[0] >= _table()["wheels-from"]:
         wheels = tuple(wheel + bounds.get(name, "") for name in missing if (wheel := _wheel(name, cuda[0])))
         return Libraries(wheels=wheels, own_toolkit=uses_toolkit, own=own)
     if not can_supply_runtime(cuda, machine):
-        return Libraries(own_toolkit=True, own=tuple(separate))
-    conda = tuple(_conda(name) + bounds.get(name, "") for name in missing if name in separate)
+        return Libraries(own_toolkit=True, own=tuple(apart))
+    conda = tuple(_conda(name) + bounds.get(name, "") for name in missing if name in apart)
     return Libraries(conda=conda, conda_runtime=len(conda) < len(missing), own_toolkit=uses_toolkit, own=own)
 
 
@@ -126,8 +131,10 @@ def toolchain_for(
     if machine.system != "linux":
         return Toolchain(version, own)
     conda = list(tools)
-    if not own or (machine.compiler and not toolkits.accepts_compiler(version, machine.compiler)):
-        conda.append(f"{settings['compiler'][machine.platform]}={min(settings['gcc'], toolkits.newest_gcc(version))}")
+    gcc = min(settings["gcc"], toolkits.newest_gcc(version))
+    own_gcc_fits = own and machine.compiler and toolkits.accepts_compiler(version, machine.compiler)
+    if not own_gcc_fits and gcc >= settings["oldest-gcc"]:
+        conda.append(f"{settings['compiler'][machine.platform]}={gcc}")
     if own:
         return Toolchain(version, True, tuple(conda))
     rows = {name: _table()["libraries"].get(name, {}) for name in sorted({"cudart", *libraries})}

@@ -66,6 +66,9 @@ class Dependencies:
         extras = sorted(map(canonicalize_name, requirement.extras))
         return [package, *(Want(extra_key(key, extra), f"{name}[{extra}]", "extra", extra) for extra in extras)]
 
+    def any_release(self, key: str) -> Want:
+        return Want(key, key, name=key, accepted=self._accepted(key, is_root=True))
+
     def bound(self, requirement: Requirement, why: str, *, is_root: bool = False) -> Want:
         want = self.wants(requirement, why, is_root=is_root)[0]
         family = self.problem.book.family(want.key)

@@ -143,6 +143,8 @@ def _machine_notes(machine: Machine, needs: Needs) -> Iterator[str]:
         yield f"the target names no driver; this lock needs {needs.driver} or later"
     if needs.toolkit and needs.toolkit != machine.toolkit:
         yield f"gpulock can't supply CUDA {needs.toolkit} here: install that toolkit or load its module, then sync"
+    if lacking := [name for name in supply.separate(needs.provides) if name not in machine.provides]:
+        yield f"gpulock can't supply {' and '.join(lacking)} here: the machine must have its own"
     for gpu in machine.gpus if driver and needs.gpus and machine.gpu_backend == "cuda" else ():
         first = toolkits.branch_of_cuda(toolkits.first_toolkit(gpu.capability))
         if numbers(driver or "")[0] < int(first) - 5:  # a GPU can appear one branch before its toolkit

@@ -24,6 +24,7 @@ def merged(
     flavours or CUDA versions interleave, all with one reason are merged.
     """
     ordered = sorted(entries, key=lambda entry: Version(entry[0].version.public), reverse=True)
+    ordered = [entry for entry in ordered if entry[0].file.yanked is None] or ordered  # they would only split ranges
     groups: dict[Hashable, list[tuple[Candidate, T]]] = {}
     if len({candidate.version.public for candidate, _ in ordered}) == len(ordered):
         runs = groupby(ordered, lambda entry: (entry[0].name, signature(entry[1])))

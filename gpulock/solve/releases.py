@@ -197,10 +197,9 @@ class Judge:
         self, key: str, release: Release, file: IndexFile, subject: Subject, own: tuple[Rule, ...]
     ) -> Candidate:
         rules = (*self.problem.book.rules(subject), *own)
-        if subject.backend == "cpu":
-            for_other_backend = bool(subject.cuda) or fitness.is_rocm(subject, rules)
-        else:
-            for_other_backend = fitness.is_cpu_only(subject, rules)
+        built_for = {"cuda": subject.cuda, "rocm": fitness.is_rocm(subject, rules)}
+        built_for["cpu"] = fitness.is_cpu_only(subject, rules)
+        for_other_backend = any(is_so for backend, is_so in built_for.items() if backend != subject.backend)
         wheel_elsewhere = release.has_platform_wheels or any(rule.prefer == "last" for rule in rules)
         return Candidate(
             key,

@@ -18,13 +18,15 @@ from resolvelib.resolvers.exceptions import RequirementsConflicted
 from resolvelib.resolvers.resolution import Resolution
 from resolvelib.structs import RequirementInformation
 
-from gpulock.solve.nodes import Node, Rejection, Want
+from gpulock.solve.nodes import Candidate, Node, Rejection, Want
 
 if TYPE_CHECKING:
     from gpulock.solve.provider import Provider
 
     Demand = RequirementInformation[Want, Node]
     Criteria = dict[str, Criterion[Want, Node]]
+
+_FAILURES_BEFORE_SKIMMING = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +70,7 @@ class Search(Resolution[Want, Node, str]):
         self._optimistic_backjumping_ratio = 0.0
         self._trail: list[tuple[str, dict[str, Criterion[Want, Node] | None]]] = []
         self._jump_to: str | None = None
+        self._hopeless: dict[DeadEnd, bool] = {}
         self.learned: dict[Node, list[tuple[frozenset[Node], Cause]]] = defaultdict(list)
 
     def run(self, wants: Sequence[Want]) -> tuple[dict[str, Node], Criteria]:
@@ -111,6 +114,9 @@ class Search(Resolution[Want, Node, str]):
         criterion = self.state.criteria[name]
         failures: list[tuple[Node, frozenset[Node], Cause]] = []
         for node in self._provider.options(name, list(criterion.iter_requirement())):
+            if _is_like_the_last(node, failures) and self._is_hopeless(failures[-1][2]):
+                failures.append((node, *failures[-1][1:]))
+                continue
             if (lesson := self.known_failure(node)) is None:
                 try:
                     self._pin(node)
@@ -125,6 +131,16 @@ class Search(Resolution[Want, Node, str]):
             self._provider.look_ahead(name, list(criterion.iter_requirement()), len(failures))
         self._learn(self._dead_end(name, list(criterion.information), failures))
         return [criterion]
+
+    def _is_hopeless(self, cause: Cause) -> bool:
+        """Whether it comes down to a package of which no release at all can be used."""
+        if not isinstance(cause, DeadEnd) or cause.key[-1] in "]>":
+            return False
+        if cause not in self._hopeless:
+            releases = self._provider.options(cause.key, [self._provider.dependencies.any_release(cause.key)])
+            lessons = (self.learned.get(node, ()) for node in releases)
+            self._hopeless[cause] = all(any(not blame for blame, _ in each) for each in lessons)
+        return self._hopeless[cause]
 
     def _pin(self, node: Node) -> None:
         if not self.learned.get(node):
@@ -180,3 +196,14 @@ class Search(Resolution[Want, Node, str]):
                     self.state.criteria.pop(other, None)
                 else:
                     self.state.criteria[other] = criterion
+
+
+def _is_like_the_last(node: Node, failures: Sequence[tuple[Node, frozenset[Node], Cause]]) -> bool:
+    """After a long run of failures, one release speaks for its minor series: reading hundreds would take minutes."""
+    if len(failures) < _FAILURES_BEFORE_SKIMMING or not isinstance(node, Candidate):
+        return False
+    last = failures[-1][0]
+    return isinstance(last, Candidate) and (last.name, last.version.release[:2]) == (
+        node.name,
+        node.version.release[:2],
+    )
