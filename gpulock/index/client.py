@@ -22,10 +22,10 @@ from gpulock.index.addresses import (
     split_credentials,
 )
 from gpulock.index.downloads import Archive, Downloads, Wanted, WrongFile
+from gpulock.index.filenames import possible_projects
 from gpulock.index.inspection import Inspector, check_version
-from gpulock.index.listing import Row, index_files, possible_projects
-from gpulock.index.model import IndexFile, IndexUnreachable, Metadata
-from gpulock.index.pages import Pages, folder_rows
+from gpulock.index.model import IndexFile, IndexUnreachable, Listing, Metadata
+from gpulock.index.pages import Pages, folder_page
 from gpulock.index.records import Once
 from gpulock.index.transport import Patience, Refused, Transport
 from gpulock.lockfile.model import DIRECT, WHEELHOUSE, LockedFile
@@ -67,7 +67,7 @@ class Indexes:
         self._downloads = Downloads(self._transport, cache)
         self.inspector = Inspector(self._downloads)
         self._remotes: Once[Remote] = Once()
-        self._files: Once[tuple[IndexFile, ...]] = Once()
+        self._files: Once[Listing] = Once()
         self._metadata: Once[Metadata] = Once()
         self._locked: Once[LockedFile] = Once()
         self._archives: Once[Archive] = Once()
@@ -87,18 +87,18 @@ class Indexes:
         self._addresses.setdefault(name, address)
         self._vendors.add(name)
 
-    def files(self, index: str, project: str) -> tuple[IndexFile, ...]:
+    def files(self, index: str, project: str) -> Listing:
         """Empty if the index lacks the project; an outage raises IndexUnreachable."""
         return self._files.get((index, project), lambda: self._list(self._remote(index), canonicalize_name(project)))
 
-    def wheelhouse_files(self, folders: Sequence[str | Path], project: str) -> tuple[IndexFile, ...]:
-        def scan() -> tuple[IndexFile, ...]:
+    def wheelhouse_files(self, folders: Sequence[str | Path], project: str) -> Listing:
+        def scan() -> Listing:
             present = [path for folder in folders if os.path.isdir(path := local_path(str(folder), self.root))]
             if not present:
                 message = f"no wheelhouse folder is on this machine: {', '.join(map(str, folders))}"
                 raise IndexUnreachable(WHEELHOUSE, message, "lock this target on a machine that has one")
             try:
-                return index_files(folder_rows(present, project), WHEELHOUSE, project)
+                return folder_page(present, project).listing(WHEELHOUSE, project)
             except OSError as error:
                 raise IndexUnreachable(WHEELHOUSE, f"can't read {error.filename}: {error.strerror}") from error
 
@@ -144,13 +144,12 @@ class Indexes:
 
         return self._remotes.get((index, index in self._vendors), find)
 
-    def _list(self, remote: Remote, project: str) -> tuple[IndexFile, ...]:
-        rows = self._pages.rows(remote, project, refresh=self._refresh, optional=remote.vendor)
-        if self._cutoff and not remote.vendor:  # a vendor's times are those of its storage, not of releases
-            if rows and not any(row[7] for row in rows):
-                self.reporter.warn(f"index `{remote.name}` gives no upload times, so exclude-newer can't apply to it")
-            rows = [row for row in rows if (row[7] or "") < self._cutoff]
-        return index_files(rows, remote.name, project)
+    def _list(self, remote: Remote, project: str) -> Listing:
+        page = self._pages.page(remote, project, refresh=self._refresh, optional=remote.vendor)
+        cutoff = None if remote.vendor else self._cutoff  # a vendor's times are those of its storage, not of releases
+        if cutoff and page.releases and not any(uploaded for _, uploaded, _, _ in page.releases):
+            self.reporter.warn(f"index `{remote.name}` gives no upload times, so exclude-newer can't apply to it")
+        return page.listing(remote.name, project, cutoff)
 
     def _obtain(self, file: LockedFile, advance: Advance | None, url: str | None, folders: Sequence[Path]) -> Archive:
         if archive := self._downloads.cached(file.sha256):
@@ -189,14 +188,14 @@ class Indexes:
             hint = "sync once with the network, or bring the files with `gpulock fetch` and `sync --from DIR`"
             raise IndexUnreachable(remote.name, f"{wanted.name} is not in the cache, and gpulock is offline", hint)
         # The hash decides, so a listing of any age will do, as long as its link still works.
-        tried = _link(wanted, (row for project in projects for row in self._pages.cached(remote, project)))
-        if tried:
+        known = (self._pages.cached(remote, project).link(wanted.name, project) for project in projects)
+        if tried := next(filter(None, known), None):
             with suppress(Refused if tried.startswith(remote.url) else IndexUnreachable):
                 return self._downloads.fetch(remote, tried, wanted, advance)
         forbidden = None
         for project in projects:
             try:
-                link = _link(wanted, self._pages.rows(remote, project, refresh=True))
+                link = self._pages.page(remote, project, refresh=True).link(wanted.name, project)
             except Refused as refusal:
                 if refusal.status != 403:  # which may only mean that the project is absent
                     raise
@@ -212,7 +211,3 @@ class Indexes:
                 f"if it was withdrawn, `gpulock lock -P {next(iter(projects), 'NAME')}` picks another",
             ],
         )
-
-
-def _link(wanted: Wanted, rows: Iterable[Row]) -> str | None:
-    return next((row[2] for row in rows if row[0] == wanted.name), None)

@@ -15,9 +15,9 @@ from packaging.version import Version
 from gpulock.errors import GpulockError, UsageError
 from gpulock.index.addresses import Credentials, Remote, check_address, is_local, local_path, shown, split_credentials
 from gpulock.index.client import Indexes
+from gpulock.index.filenames import SDIST_SUFFIXES, file_version
 from gpulock.index.git import Checkouts, Repository, write_bundles
 from gpulock.index.inspection import check_version
-from gpulock.index.listing import SDIST_SUFFIXES, file_version
 from gpulock.index.metadata import from_fields
 from gpulock.index.model import IndexFile, Metadata, OtherProject, UnusableMetadata
 from gpulock.lockfile.model import DIRECT, LockedFile, Package, Source

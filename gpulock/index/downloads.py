@@ -80,8 +80,8 @@ class Downloads:
     def fetch(self, remote: Remote, url: str, wanted: Wanted, advance: Advance | None = None) -> Archive:
         if is_local(url):
             return self.adopt(local_path(url), wanted, advance)
-        with self.cache.staging() as folder:
-            with (path := folder / "download").open("wb") as file:
+        with self.cache.staged_file() as path:
+            with path.open("xb") as file:
                 transfer = _Transfer(self.transport, file, wanted, shown(url), advance)
                 self.transport.get(remote, url, transfer.consume, transfer.headers, progress=lambda: transfer.size)
             return self._publish(path, wanted, shown(url), transfer.digest.hexdigest)
@@ -92,7 +92,7 @@ class Downloads:
             source.open("rb").close()
         except OSError as error:
             raise GpulockError(f"can't read {source}: {error.strerror}") from error
-        with self.cache.staging() as folder:
+        with self.cache.staging() as folder:  # a link would have its original's age, and look left over
             path = folder / "download"
             try:
                 os.link(source.resolve(), path)

@@ -1,159 +1,133 @@
-"""A project's page, in JSON or HTML, as plain rows. Pages list thousands of files, so each step here is kept cheap."""
+"""A project's files by release.
+
+A popular project lists thousands of files, and a lock looks at a few of its releases. So a page is only sorted into
+releases as it arrives, and each stays packed, in memory and in the cache, until it is asked for.
+"""
 
 from __future__ import annotations
 
-import html
-import json
+import marshal
 import re
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from datetime import datetime, timezone
-from functools import lru_cache
-from typing import Any
-from urllib.parse import unquote, urljoin
+from functools import partial
+from urllib.parse import urljoin
 
-from packaging.utils import canonicalize_name
-from packaging.version import Version
-
+from gpulock.index.filenames import file_version, parse_version
 from gpulock.index.legacy import repair_specifiers
-from gpulock.index.model import IndexFile
+from gpulock.index.model import IndexFile, ListedRelease, Listing
+from gpulock.index.parsing import Entry, MalformedListing, page_entries
 
-# name, version, url, size, sha256, requires-python, yanked, upload time in UTC, and the metadata file's sha256
-# ("" if it has none; None without such a file)
-Row = tuple[str, str, str, int | None, str | None, str | None, str | None, str | None, str | None]
-
-SDIST_SUFFIXES = (".tar.gz", ".zip", ".tar.bz2", ".tgz", ".tar.xz", ".tar")
-
-_WHEEL = re.compile(r"(\w[\w.]*)-([\w.+!]+)(?:-\d[\w.]*)?-\w[\w.]*-\w[\w.]*-\w[\w.]*\.whl", re.ASCII)
-_PLAIN_NAME = re.compile(r"\w[\w.+!-]*", re.ASCII)
+_FORMAT = 4  # of marshal, which every Python 3 reads
+_WEB = ("https://", "http://")  # a page on the network may not point at this machine's files
+_PLAIN_LINK = re.compile(r"(?:\.\./|/\w)[\w./%+-]*", re.ASCII)  # its address can be worked out later, and can't fail
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _UTC_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d+)?Z")
-_TAG = re.compile(r"""<!--.*?(?:-->|\Z)|<(a|base)\s((?:[^<>"']+|"[^"]*"|'[^']*')*)""", re.IGNORECASE | re.DOTALL)
-_ATTRIBUTE = re.compile(r"""([\w-]+)(?:\s*=\s*(?:"([^"]*)"|'([^']*)'|(\S*)))?""")
 
 
-class MalformedListing(ValueError):
-    pass
+@dataclass(frozen=True)
+class Page:
+    base: str = ""  # what links are relative to
+    # Newest first: the version, its first upload in UTC ("" if a file has none), and its entries' place in `packed`.
+    releases: Sequence[tuple[str, str, int, int]] = ()
+    packed: bytes | memoryview = b""
+
+    def listing(self, index: str, project: str, cutoff: str | None = None) -> Listing:
+        """With a `cutoff` in UTC, only what was uploaded before it."""
+
+        def files(version: str, start: int, end: int) -> tuple[IndexFile, ...]:
+            found: dict[str, IndexFile] = {}
+            for entry in marshal.loads(self.packed[start:end]):
+                uploaded = _utc_time(entry.get("upload-time"))
+                if entry["filename"] not in found and (not cutoff or uploaded < cutoff):
+                    found[entry["filename"]] = _index_file(entry, index, project, version, self.base, uploaded)
+            return tuple(found.values())
+
+        return Listing(
+            ListedRelease(index, project, parse_version(version), partial(files, version, start, end))
+            for version, uploaded, start, end in self.releases
+            if not cutoff or uploaded < cutoff
+        )
+
+    def link(self, name: str, project: str) -> str | None:
+        """The address of the file with this name."""
+        if version := file_version(name, project):
+            for listed, _, start, end in self.releases:
+                if listed == version or parse_version(listed) == parse_version(version):
+                    entries = marshal.loads(self.packed[start:end])
+                    return next((_address(entry, self.base) for entry in entries if entry["filename"] == name), None)
+        return None
 
 
-def parse_listing(body: bytes, content_type: str, url: str, project: str) -> list[Row]:
-    """The project's wheels and sdists. Other kinds of file, and names that hold no valid version, are left out."""
+def parse_page(
+    body: bytes, content_type: str, url: str, project: str, without_secret: Callable[[str], str] = str
+) -> Page:
+    """`without_secret` is given each link that may hold credentials, and gives what is kept of it."""
     try:
-        if "json" in content_type or body.lstrip()[:1] == b"{":
-            return list(_rows(_json_entries(body), url, project))
-        entries, base = _html_entries(body.decode(errors="replace"), url)
-        return list(_rows(entries, base, project))
+        return make_page(*page_entries(body, content_type, url), project, without_secret)
     except MalformedListing:
         raise
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise MalformedListing("it is not a valid project page") from error
 
 
-def index_files(rows: Iterable[Row], index: str, project: str) -> tuple[IndexFile, ...]:
-    return tuple(
-        IndexFile(
-            index,
-            project,
-            name,
-            _version(version),
-            url,
-            size,
-            sha256,
-            python,
-            yanked,
-            datetime.fromisoformat(uploaded) if uploaded else None,
-            metadata is not None,
-            metadata or None,
-        )
-        for name, version, url, size, sha256, python, yanked, uploaded, metadata in rows
+def make_page(entries: Iterable[Entry], base: str, project: str, without_secret: Callable[[str], str] = str) -> Page:
+    """Of the project's wheels and sdists. Other kinds of file, and names that hold no valid version, are left out."""
+    schemes = (*_WEB, "file:") if base.startswith("file:") else _WEB
+    has_plain_base = base.startswith(schemes) and "@" not in base
+    spellings: dict[str, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        if not (version := file_version(entry["filename"], project)):
+            continue
+        link = entry["url"]
+        if not (link.startswith(schemes) or (has_plain_base and _PLAIN_LINK.fullmatch(link))):
+            link = entry["url"] = urljoin(base, link)
+            if not link.startswith(schemes):
+                continue
+        if "@" in link:
+            entry["url"] = without_secret(link)
+        spellings[version].append(entry)
+    by_version: dict[object, tuple[str, list[Entry]]] = {}
+    for version in sorted(spellings, key=parse_version, reverse=True):
+        by_version.setdefault(parse_version(version), (version, []))[1].extend(spellings[version])
+    releases, parts, end = [], [], 0
+    for version, members in by_version.values():
+        parts.append(marshal.dumps(members, _FORMAT))
+        releases.append((version, _first_upload(members), end, end := end + len(parts[-1])))
+    return Page(base.partition("?")[0] if has_plain_base else "", tuple(releases), b"".join(parts))
+
+
+def _first_upload(entries: list[Entry]) -> str:
+    times = [entry.get("upload-time") for entry in entries]
+    if all(isinstance(time, str) and time[-1:] == "Z" for time in times):  # these sort as text
+        return _utc_time(min(map(str, times)))
+    return min(map(_utc_time, times))
+
+
+def _index_file(entry: Entry, index: str, project: str, version: str, base: str, uploaded: str) -> IndexFile:
+    size, python, yanked = entry.get("size"), entry.get("requires-python"), entry.get("yanked")
+    metadata = entry.get("core-metadata") or entry.get("dist-info-metadata")
+    return IndexFile(
+        index,
+        project,
+        entry["filename"],
+        parse_version(file_version(entry["filename"], project) or version),
+        _address(entry, base),
+        size if type(size) is int and size > 0 else None,
+        _sha256(entry.get("hashes")),
+        repair_specifiers(python) if isinstance(python, str) else None,
+        (yanked if isinstance(yanked, str) else "") if yanked else None,
+        datetime.fromisoformat(uploaded) if uploaded else None,
+        bool(metadata),
+        _sha256(metadata),
     )
 
 
-def file_version(name: str, project: str) -> str | None:
-    """The version in the name of one of this project's wheels or sdists."""
-    if wheel := _WHEEL.fullmatch(name):
-        return wheel[2] if _normalised(wheel[1]) == project and _is_version(wheel[2]) else None
-    suffix = next((suffix for suffix in SDIST_SUFFIXES if name.endswith(suffix)), None)
-    if suffix and _PLAIN_NAME.fullmatch(name):
-        for prefix, version in _splits(name.removesuffix(suffix)):
-            if _normalised(prefix) == project and _is_version(version):
-                return version
-    return None
-
-
-def possible_projects(name: str) -> list[str]:
-    """The projects that a file may belong to, likeliest first: an old sdist's name can be read in several ways."""
-    projects = (str(_normalised(prefix)) for prefix, _ in _splits(name))
-    return [project for project in projects if file_version(name, project)][::-1]
-
-
-def _splits(stem: str) -> Iterator[tuple[str, str]]:
-    return ((stem[: dash.start()], stem[dash.end() :]) for dash in re.finditer("-", stem))
-
-
-def _json_entries(body: bytes) -> Any:
-    page = json.loads(body)
-    version = str(page.get("meta", {}).get("api-version", "1"))
-    if version.partition(".")[0] != "1":
-        raise MalformedListing(f"it uses version {version[:20]} of the index API, and gpulock knows version 1")
-    return page["files"]
-
-
-def _html_entries(text: str, url: str) -> tuple[list[dict[str, Any]], str]:
-    """The links in the shape of the JSON form, and the address that they are relative to."""
-    entries = []
-    for tag, inside in _TAG.findall(text):
-        found = {key.lower(): html.unescape(a or b or c) for key, a, b, c in _ATTRIBUTE.findall(inside)}
-        if not (link := found.get("href", "").strip()):
-            continue
-        if tag.lower() == "base":
-            url = urljoin(url, link)
-            continue
-        link, _, fragment = link.partition("#")
-        metadata = found.get("data-core-metadata", found.get("data-dist-info-metadata", "false"))
-        size = found.get("data-size", "")
-        entries.append(
-            {
-                "filename": unquote(link.partition("?")[0].rpartition("/")[2]),
-                "url": link,
-                "hashes": _hashes(fragment),
-                "size": int(size) if size.isdecimal() else None,
-                "requires-python": found.get("data-requires-python"),
-                "yanked": "data-yanked" in found and (found["data-yanked"] or True),
-                "upload-time": found.get("data-upload-time"),
-                "core-metadata": metadata != "false" and _hashes(metadata),
-            }
-        )
-    return entries, url
-
-
-def _hashes(text: str) -> dict[str, str]:
-    return dict(part.partition("=")[::2] for part in text.split("&"))
-
-
-def _rows(entries: Iterable[dict[str, Any]], base: str, project: str) -> Iterator[Row]:
-    # A page on the network may not point at this machine's files.
-    schemes = ("https://", "http://", "file:") if base.startswith("file:") else ("https://", "http://")
-    seen = set()
-    for entry in entries:
-        name, url = entry["filename"], entry["url"].partition("#")[0]
-        if name in seen or not (version := file_version(name, project)):
-            continue
-        if not url.startswith(schemes) and not (url := urljoin(base, url)).startswith(schemes):
-            continue
-        seen.add(name)
-        size, python, yanked = entry.get("size"), entry.get("requires-python"), entry.get("yanked")
-        metadata = entry.get("core-metadata") or entry.get("dist-info-metadata")
-        yield (
-            name,
-            version,
-            url,
-            size if type(size) is int and size > 0 else None,
-            _sha256(entry.get("hashes")),
-            repair_specifiers(python) if isinstance(python, str) else None,
-            (yanked if isinstance(yanked, str) else "") if yanked else None,
-            _utc_time(entry.get("upload-time")),
-            (_sha256(metadata) or "") if metadata else None,
-        )
+def _address(entry: Entry, base: str) -> str:
+    link: str = entry["url"].partition("#")[0]
+    return urljoin(base, link) if link[0] in "./" else link
 
 
 def _sha256(hashes: object) -> str | None:
@@ -161,9 +135,9 @@ def _sha256(hashes: object) -> str | None:
     return text if isinstance(text, str) and _SHA256.fullmatch(text := text.lower()) else None
 
 
-def _utc_time(text: object) -> str | None:
+def _utc_time(text: object) -> str:
     if not isinstance(text, str):
-        return None
+        return ""
     try:
         if _UTC_TIME.fullmatch(text):
             datetime.fromisoformat(text[:19])
@@ -171,16 +145,4 @@ def _utc_time(text: object) -> str | None:
         moment = datetime.fromisoformat(re.sub(r"\.\d+", "", text))
         return moment.replace(tzinfo=moment.tzinfo or timezone.utc).astimezone(timezone.utc).isoformat()
     except (ValueError, OverflowError):
-        return None
-
-
-_normalised = lru_cache(maxsize=4096)(canonicalize_name)
-_version = lru_cache(maxsize=1 << 15)(Version)
-
-
-def _is_version(text: str) -> bool:
-    try:
-        _version(text)
-    except ValueError:
-        return False
-    return True
+        return ""

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
+from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.version import Version
@@ -31,6 +34,48 @@ class IndexFile:
     @property
     def is_wheel(self) -> bool:
         return self.name.endswith(".whl")
+
+
+class ListedRelease:
+    """The files of one version on one index. There is at least one, and they are read when first asked for."""
+
+    __slots__ = ("_files", "_read", "index", "project", "version")
+
+    def __init__(self, index: str, project: str, version: Version, read: Callable[[], Sequence[IndexFile]]) -> None:
+        self.index, self.project, self.version, self._read = index, project, version, read
+        self._files: list[Sequence[IndexFile]] = []
+
+    @property
+    def files(self) -> Sequence[IndexFile]:
+        if not self._files:
+            self._files.append(self._read())  # if two threads both read, both get the first's objects
+        return self._files[0]
+
+
+class Listing(Sequence[IndexFile]):
+    """A project's files, oldest release first. Going by `releases`, newest first, reads only what is needed."""
+
+    def __init__(self, releases: Iterable[ListedRelease]) -> None:
+        self.releases = tuple(releases)
+
+    @classmethod
+    def of(cls, files: Iterable[IndexFile]) -> Listing:
+        if isinstance(files, Listing):
+            return files
+        by_version: dict[Version, list[IndexFile]] = {}
+        for file in sorted(files, key=lambda file: file.version, reverse=True):
+            by_version.setdefault(file.version, []).append(file)
+        groups = by_version.items()
+        return cls(ListedRelease(same[0].index, same[0].project, key, partial(tuple, same)) for key, same in groups)
+
+    def __iter__(self) -> Iterator[IndexFile]:
+        return (file for release in reversed(self.releases) for file in release.files)
+
+    def __len__(self) -> int:
+        return sum(len(release.files) for release in self.releases)
+
+    def __getitem__(self, position: Any) -> Any:
+        return [*self][position]
 
 
 @dataclass(frozen=True)

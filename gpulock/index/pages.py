@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from gpulock.index.addresses import Remote, is_local, is_loopback, local_path, shown, split_credentials
-from gpulock.index.listing import MalformedListing, Row, file_version, parse_listing
+from gpulock.index.filenames import file_version
+from gpulock.index.listing import Page, make_page, parse_page
 from gpulock.index.model import IndexUnreachable
+from gpulock.index.parsing import MalformedListing
 from gpulock.index.records import Records
 from gpulock.index.transport import Refused, Transport
 from gpulock.manifest.model import DEFAULT_INDEX
@@ -25,68 +28,84 @@ FRESH_SECONDS = 600
 _ACCEPT = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.2, text/html;q=0.1"
 
 
+class _Answer(NamedTuple):
+    page: Page
+    fetched: float
+    lifetime: int
+    etag: str | None
+
+    @property
+    def is_fresh(self) -> bool:
+        return 0 <= time.time() - self.fetched < self.lifetime
+
+
 class Pages:
     def __init__(self, transport: Transport, cache: Cache) -> None:
         self.transport = transport
-        self.records = Records(cache, "listings-v1")
+        self.records = Records(cache, "listings-v2")
 
-    def cached(self, remote: Remote, project: str) -> list[Row]:
+    def cached(self, remote: Remote, project: str) -> Page:
         """What the page last said, however long ago."""
-        record = self.records.read(_page_url(remote, project))
-        return record["rows"] if record else []
+        answer = self._read(_page_url(remote, project))
+        return answer.page if answer else Page()
 
-    def rows(self, remote: Remote, project: str, *, refresh: bool = False, optional: bool = False) -> list[Row]:
+    def page(self, remote: Remote, project: str, *, refresh: bool = False, optional: bool = False) -> Page:
         if is_local(remote.url):
-            return _local_rows(remote, project)
+            return _local_page(remote, project)
         url = _page_url(remote, project)
-        record = self.records.read(url)
-        fresh = record and not refresh and 0 <= time.time() - record["fetched"] < record["lifetime"]
-        if not (fresh or (record and self.transport.offline)):
-            record = {**self._fetch(remote, url, project, record, optional), "fetched": time.time()}
-            self.records.write(url, record)
-        rows: list[Row] = record["rows"]
-        return rows
+        answer = self._read(url)
+        if not (answer and (self.transport.offline or (answer.is_fresh and not refresh))):
+            answer = self._fetch(remote, url, project, answer, optional)
+            page = answer.page
+            head = [answer.fetched, answer.lifetime, answer.etag, page.base, page.releases]
+            self.records.write(url, head, page.packed)
+        return answer.page
 
-    def _fetch(self, remote: Remote, url: str, project: str, old: Any, optional: bool) -> dict[str, Any]:
-        etag = old and old.get("etag")
-        headers = {"Accept": _ACCEPT} | ({"If-None-Match": etag} if etag else {})
+    def _read(self, url: str) -> _Answer | None:
+        head, packed = self.records.read_with_bytes(url)
+        return _Answer(Page(head[3], head[4], packed), *head[:3]) if head else None
 
-        def consume(response: httpx.Response) -> dict[str, Any]:
+    def _fetch(self, remote: Remote, url: str, project: str, old: _Answer | None, optional: bool) -> _Answer:
+        headers = {"Accept": _ACCEPT} | ({"If-None-Match": old.etag} if old and old.etag else {})
+        secrets = []
+
+        def without_secret(link: str) -> str:
+            link, credentials = split_credentials(link)
+            if credentials:
+                secrets.append(credentials)
+                self.transport.learn(remote, link, credentials)
+            return link
+
+        def consume(response: httpx.Response) -> _Answer:
             body = self.transport.body(response, MAX_LISTING_BYTES)
             lifetime = _lifetime(remote, response.headers.get("cache-control", ""))
-            if response.status_code == 304 and etag:
-                return {**old, "lifetime": lifetime}
+            if response.status_code == 304 and old and old.etag:
+                return old._replace(fetched=time.time(), lifetime=lifetime)
             if response.status_code != 200:
                 raise _unusable(remote, url, f"the server answered {response.status_code}")
-            rows = _parse(remote, body, response.headers.get("content-type", ""), str(response.url), project)
-            if not rows and body and re.search(rb"(?i)type=[\"']?password", body):
+            kind = response.headers.get("content-type", "")
+            page = _parse(remote, body, kind, str(response.url), project, without_secret)
+            if not page.releases and body and re.search(rb"(?i)type=[\"']?password", body):
                 raise _unusable(remote, url, "it is a sign-in page")
-            rows = [self._without_credentials(remote, row) if "@" in row[2] else row for row in rows]
-            return {"rows": rows, "etag": response.headers.get("etag"), "lifetime": lifetime}
+            if secrets:  # the cache won't hold them, so every run has to be told again
+                return _Answer(page, time.time(), 0, None)
+            return _Answer(page, time.time(), lifetime, response.headers.get("etag"))
 
         try:
             return self.transport.get(remote, url, consume, lambda: headers, optional=optional)
         except Refused as refusal:
             # Vendors serve static files from buckets, which answer 403 for a key that they lack.
             if refusal.status in (404, 410) or (refusal.status == 403 and remote.vendor):
-                return {"rows": [], "lifetime": _lifetime(remote, "")}
+                return _Answer(Page(), time.time(), _lifetime(remote, ""), None)
             raise
 
-    def _without_credentials(self, remote: Remote, row: Row) -> Row:
-        url, credentials = split_credentials(row[2])
-        if credentials:
-            self.transport.learn(remote, url, credentials)
-        return (*row[:2], url, *row[3:])
 
-
-def folder_rows(folders: Iterable[Path], project: str) -> list[Row]:
+def folder_page(folders: Iterable[Path], project: str) -> Page:
     """The project's files that lie directly in these folders. Of two with one name, the first wins."""
-    rows: dict[str, Row] = {}
-    for folder in folders:
-        for path in sorted(folder.iterdir()):
-            if path.name not in rows and (version := file_version(path.name, project)) and path.is_file():
-                rows[path.name] = (path.name, version, path.as_uri(), None, None, None, None, None, None)
-    return list(rows.values())
+    paths = (folder / name for folder in folders for name in sorted(os.listdir(folder)) if file_version(name, project))
+    return make_page(
+        ({"filename": each.name, "url": each.as_uri()} for each in paths if each.is_file()), "file:", project
+    )
 
 
 def _page_url(remote: Remote, project: str) -> str:
@@ -103,23 +122,30 @@ def _lifetime(remote: Remote, cache_control: str) -> int:
     return FRESH_SECONDS if public and not is_loopback(remote.url) else 0
 
 
-def _local_rows(remote: Remote, project: str) -> list[Row]:
+def _local_page(remote: Remote, project: str) -> Page:
     root = local_path(remote.url)
     try:
         for page in (root / project / "index.json", root / project / "index.html"):
             if page.is_file():
                 body = page.read_bytes() if page.stat().st_size <= MAX_LISTING_BYTES else None
                 return _parse(remote, body, page.suffix, page.as_uri(), project)
-        return folder_rows([root / project if (root / project).is_dir() else root], project)
+        return folder_page([root / project if (root / project).is_dir() else root], project)
     except OSError as error:
         raise IndexUnreachable(remote.name, f"can't read index `{remote.name}` in {root}: {error.strerror}") from error
 
 
-def _parse(remote: Remote, body: bytes | None, content_type: str, url: str, project: str) -> list[Row]:
+def _parse(
+    remote: Remote,
+    body: bytes | None,
+    content_type: str,
+    url: str,
+    project: str,
+    without_secret: Callable[[str], str] = str,
+) -> Page:
     if body is None:
         raise _unusable(remote, url, f"it is larger than the limit of {MAX_LISTING_BYTES >> 20} MiB")
     try:
-        return parse_listing(body, content_type, url, project)
+        return parse_page(body, content_type, url, project, without_secret)
     except MalformedListing as error:
         raise _unusable(remote, url, str(error)) from None
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import hashlib
 import json
 import threading
-import zlib
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 from gpulock.errors import GpulockError
 from gpulock.store.cache import Cache
+from gpulock.store.fastzlib import zlib
 
 T = TypeVar("T")
 
@@ -38,28 +38,34 @@ class Once(Generic[T]):
 
 
 class Records:
-    """JSON values in one bucket of the cache. A damaged record counts as absent."""
+    """JSON values in one bucket of the cache, each perhaps followed by bytes. A damaged record counts as absent."""
 
     def __init__(self, cache: Cache, bucket: str) -> None:
         self.cache = cache
         self.bucket = bucket
 
     def read(self, key: str) -> Any:
-        try:
-            data = (self.cache.root / self.bucket / digest(key)).read_bytes()
-        except OSError:
-            return None
-        payload = data[8:]
-        return json.loads(payload) if payload and data[:8] == _checksum(payload) else None
+        return self.read_with_bytes(key)[0]
 
-    def write(self, key: str, value: object) -> None:
-        payload = json.dumps(value, separators=(",", ":"), check_circular=False).encode()
-        self.cache.write(self.cache.bucket(self.bucket) / digest(key), _checksum(payload) + payload)
+    def read_with_bytes(self, key: str) -> tuple[Any, bytes | memoryview]:
+        try:
+            with open(f"{self.cache.root}/{self.bucket}/{digest(key)}", "rb", buffering=0) as file:
+                data = file.read()
+        except OSError:
+            return None, b""
+        if len(data) <= 8 or data[:8] != _checksum(memoryview(data)[8:]):
+            return None, b""
+        end = data.find(b"\n") % (len(data) + 1)
+        return json.loads(data[8:end]), memoryview(data)[end + 1 :]
+
+    def write(self, key: str, value: object, rest: bytes | memoryview = b"") -> None:
+        head = json.dumps(value, separators=(",", ":"), check_circular=False).encode() + b"\n"
+        self.cache.write(self.cache.bucket(self.bucket) / digest(key), _checksum(head, rest) + head, rest)
 
 
 def digest(key: str) -> str:
     return hashlib.sha256(key.encode(errors="replace")).hexdigest()[:40]
 
 
-def _checksum(payload: bytes) -> bytes:
-    return b"%08x" % zlib.crc32(payload)
+def _checksum(head: bytes | memoryview, rest: bytes | memoryview = b"") -> bytes:
+    return b"%08x" % zlib.crc32(rest, zlib.crc32(head))

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 
 from packaging.specifiers import SpecifierSet
 from packaging.tags import parse_tag
-from packaging.version import Version
 
 from gpulock.hardware import cuda as toolkits
 from gpulock.hardware import pythons
 from gpulock.hardware.tables import Numbers, numbers
-from gpulock.index.model import IndexFile
+from gpulock.index.model import IndexFile, ListedRelease, Listing
 from gpulock.lockfile.model import DIRECT
 from gpulock.manifest.model import DEFAULT_INDEX
 from gpulock.native import supply
@@ -34,14 +32,19 @@ _OLDEST_MAJOR_FOR_ANY_SOURCE = 11
 class Release:
     """The files of one version on one index. Most releases are never looked at, so they are judged on demand."""
 
-    def __init__(self, judge: Judge, files: list[IndexFile], origin: str, flavour: str) -> None:
+    def __init__(self, judge: Judge, listed: ListedRelease, origin: str, flavour: str) -> None:
         self._judge = judge
-        self.files = files
+        self._listed = listed
+        self.index = listed.index
         self.origin = origin
         self.flavour = flavour
-        self.name = files[0].project
-        self.version = files[0].version
+        self.name = listed.project
+        self.version = listed.version
         self._judged: dict[None, list[Candidate]] = {}
+
+    @property
+    def files(self) -> Sequence[IndexFile]:
+        return self._listed.files
 
     @property
     def candidates(self) -> list[Candidate]:
@@ -62,10 +65,8 @@ class Judge:
         self._python_verdicts: dict[str, bool] = {}
 
     def releases(self, files: Iterable[IndexFile], origin: str, flavour: str = "") -> list[Release]:
-        by_version: dict[Version, list[IndexFile]] = defaultdict(list)
-        for file in files:
-            by_version[file.version].append(file)
-        return [Release(self, members, origin, flavour) for members in by_version.values()]
+        """Newest first."""
+        return [Release(self, listed, origin, flavour) for listed in Listing.of(files).releases]
 
     def candidates(self, release: Release) -> list[Candidate]:
         """Never empty: a release with no usable file gives one rejected candidate, which keeps the reason."""

@@ -68,7 +68,7 @@ class Selection:
             if not all(want.allows_version(release.version) for want in bounds):
                 continue
             if prereleases or not release.version.is_prerelease:
-                early = None if any(file.yanked is None for file in release.files) else early
+                early = None if early is None or any(file.yanked is None for file in release.files) else early
                 yield release
             elif early is not None:
                 early.append(release)
@@ -90,7 +90,7 @@ class Selection:
             return
         from_vendor = may_ask_vendor and pin.file.index != DEFAULT_INDEX
         for release in self.shelves.releases((pin.name,), from_vendor):
-            if release.files[0].index == pin.file.index and str(release.version) == pin.version:
+            if release.index == pin.file.index and str(release.version) == pin.version:
                 usable = (each for each in release.candidates if each.rejection is None)
                 yield from (each for each in usable if all(want.accepts(each) for want in wants))
 

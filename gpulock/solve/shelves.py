@@ -35,7 +35,8 @@ class Shelves:
                 self.catalog.in_background(partial(self._ordinary, name))
             found = [release for name in names for release in self._ordinary(name)]
             found += [release for name in names for release in self._from_vendor(name)] if with_vendor else []
-            self._merged[names, with_vendor] = sorted(found, key=self._preference, reverse=True)
+            in_order = len({(each.name, each.index, each.version.local) for each in found}) == 1
+            self._merged[names, with_vendor] = found if in_order else sorted(found, key=self._preference, reverse=True)
         return self._merged[names, with_vendor]
 
     def direct(self, name: str, url: str) -> Release:
@@ -101,7 +102,7 @@ class Shelves:
         cuda = cuda_in(release.flavour) or cuda_in(version.local or "") or cuda_in(release.name)
         return (
             Version(version.public) if version.local else version,
-            release.files[0].index == WHEELHOUSE,
+            release.index == WHEELHOUSE,
             is_cpu_target and names_cpu(release.flavour or version.local or ""),
             release.origin != "vendor",
             release.name == problem.book.key(release.name),

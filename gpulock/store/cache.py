@@ -50,7 +50,7 @@ class Cache:
     @contextmanager
     def staging(self) -> Iterator[Path]:
         """An empty folder on the cache's file system, removed afterwards. A full disk is explained."""
-        folder = self.bucket(STAGING) / f"{os.getpid()}-{os.urandom(6).hex()}"
+        folder = self._unique_path()
         try:
             with explain_disk_errors(self.root, MOVE_HINT):
                 folder.mkdir()
@@ -58,6 +58,20 @@ class Cache:
                 yield folder
         finally:
             remove_tree(folder)
+
+    @contextmanager
+    def staged_file(self) -> Iterator[Path]:
+        """As `staging`, for one file, which the caller makes."""
+        path = self._unique_path()
+        try:
+            with explain_disk_errors(self.root, MOVE_HINT):
+                yield path
+        finally:
+            with suppress(OSError):
+                path.unlink()
+
+    def _unique_path(self) -> Path:
+        return self.bucket(STAGING) / f"{os.getpid()}-{os.urandom(6).hex()}"
 
     def publish(self, staged: Path, destination: Path) -> None:
         """Move a finished file or folder into place. If another process's folder got there first, that one stays."""
@@ -73,10 +87,11 @@ class Cache:
         with self.staging() as folder, suppress(FileNotFoundError):
             entry.rename(folder / "entry")
 
-    def write(self, path: Path, data: bytes) -> None:
-        with self.staging() as folder:
-            (folder / "entry").write_bytes(data)
-            self.publish(folder / "entry", path)
+    def write(self, path: Path, *parts: bytes | memoryview) -> None:
+        with self.staged_file() as staged:
+            with staged.open("xb") as file:
+                file.writelines(parts)
+            self.publish(staged, path)
 
     def share(self, path: Path) -> None:
         """If the cache's folder is writable by its group, open `path` to that group whatever the umask."""

@@ -10,7 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpulock.store.cache import ARCHIVES, LOCKS, STAGING, Cache
-from gpulock.store.disk import remove_tree
 from gpulock.store.wheels import WHEELS
 
 UNUSED_DAYS = 30
@@ -26,7 +25,7 @@ def size(cache: Cache) -> int:
     """In bytes. A file with several names in the cache counts once."""
     sizes = {}
     for top in (*_buckets(cache), *_staged(cache)):
-        for folder, _, names in os.walk(top):
+        for folder, _, names in os.walk(top) if top.is_dir() else [(str(top.parent), [], [top.name])]:
             for name in names:
                 with suppress(OSError):
                     status = os.lstat(os.path.join(folder, name))
@@ -53,9 +52,9 @@ def prune(cache: Cache) -> None:
 
 
 def _remove_leftovers(cache: Cache) -> None:
-    for folder in _staged(cache):
-        if _days_unused(folder) > 1:
-            remove_tree(folder)
+    for entry in _staged(cache):
+        if _days_unused(entry) > 1:
+            cache.discard(entry)
     for lock in _children(cache.root / LOCKS):
         if re.fullmatch(r"(\w+-)?[0-9a-f]{16,}", lock.name) and _days_unused(lock) > UNUSED_DAYS:
             lock.unlink(missing_ok=True)

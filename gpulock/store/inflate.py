@@ -5,17 +5,10 @@ from __future__ import annotations
 import struct
 import zipfile
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 from gpulock.store.disk import CHUNK
-
-if TYPE_CHECKING:
-    import zlib
-else:
-    try:
-        from isal import isal_zlib as zlib
-    except ImportError:  # it has wheels for the common processors only
-        import zlib
+from gpulock.store.fastzlib import zlib
 
 _HEADER = struct.Struct("<4s22xHH")
 _UTF8_NAME = 0x800

@@ -29,8 +29,8 @@ def test_both_forms_of_listing_say_the_same(index, connect, html):
 
 
 def test_an_absent_project_is_an_empty_listing(index, connect):
-    assert connect().files("default", "nothing") == ()
-    assert connect(offline=True).files("default", "nothing") == ()
+    assert not connect().files("default", "nothing")
+    assert not connect(offline=True).files("default", "nothing")
 
 
 def test_exclude_newer(index, connect, notes):
@@ -198,8 +198,8 @@ def test_a_vendor_index_with_all_its_quirks(serve, connect, large):
     vendor.add(Release("engine", "0.4", requires_python=">=3.6"))
     client = connect(exclude_newer=datetime(2020, 1, 1, tzinfo=timezone.utc))
     client.add_vendor("vendor-cu118", vendor.flavour_url("cu118"))
-    assert client.files("vendor-cu118", "absent") == ()
-    new, old, top = client.files("vendor-cu118", "engine")
+    assert not client.files("vendor-cu118", "absent")
+    top, old, new = client.files("vendor-cu118", "engine")
     assert [str(file.version) for file in (new, old, top)] == ["2.0+cu118", "1.0+cu118", "0.4"]
     assert [requires(client.metadata(file)) for file in (new, old)] == [["cu118-runtime"], ["old"]]
     assert (top.requires_python, client.metadata(top).requires_python) == (None, ">=3.6")

@@ -248,7 +248,7 @@ def test_a_proxy_is_used(serve, index, connect, monkeypatch):
     assert len(connect().files("default", "a")) == 1
     assert index.requests == []
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    assert connect().files("default", "a") == ()
+    assert not connect().files("default", "a")
     monkeypatch.setenv("HTTP_PROXY", "gopher://127.0.0.1")
     with pytest.raises(GpulockError, match="proxy settings"):
         connect().files("default", "a")

@@ -4,6 +4,8 @@ import io
 import json
 import random
 from contextlib import suppress
+from dataclasses import astuple
+from datetime import datetime
 from email.parser import BytesHeaderParser
 from html import escape
 from urllib.parse import quote
@@ -12,10 +14,12 @@ import pytest
 from packaging.specifiers import SpecifierSet
 from packaging.utils import parse_wheel_filename
 
+from gpulock.index.filenames import file_version, possible_projects
 from gpulock.index.legacy import lenient_requirement, repair_specifiers
-from gpulock.index.listing import MalformedListing, file_version, index_files, parse_listing, possible_projects
+from gpulock.index.listing import parse_page
 from gpulock.index.metadata import from_fields, parse_headers, parse_metadata, wheel_fields
 from gpulock.index.model import UnusableMetadata
+from gpulock.index.parsing import MalformedListing
 from gpulock.index.sdist import sdist_fields
 from tests.support.packages import Release, metadata_text, sdist_bytes, source_files, tar_bytes, wheel_bytes
 
@@ -77,22 +81,41 @@ def random_pages(rng):
     return entries, json.dumps({"files": entries}).encode(), html.encode()
 
 
-def test_html_and_json_give_the_same_rows():
+def listed(body, content_type="", cutoff=None):
+    return parse_page(body, content_type, PAGE, "my-lib").listing("default", "my-lib", cutoff)
+
+
+def test_html_and_json_give_the_same_files():
     for seed in range(300):
         entries, as_json, as_html = random_pages(random.Random(seed))
-        rows = parse_listing(as_json, "application/json", PAGE, "my-lib")
-        assert [row[0] for row in rows] == [entry["filename"] for entry in entries], seed
-        assert parse_listing(as_html, "text/html", PAGE, "my-lib") == rows, seed
+        files = listed(as_json, "application/json")
+        assert [file.name for file in files] == [entry["filename"] for entry in entries], seed
+        assert list(map(astuple, listed(as_html, "text/html"))) == list(map(astuple, files)), seed
 
 
-def test_a_damaged_listing_gives_sound_rows_or_our_error():
+def test_releases_come_newest_first_and_a_cutoff_leaves_none_empty():
+    rng = random.Random(6)
+    times = [None, "junk", *(f"2020-02-{day}T01:02:03{zone}" for day in (10, 20) for zone in ("Z", ".5Z", "+09:00"))]
+    cutoff = "2020-02-15T00:00:00+00:00"
+    for _ in range(200):
+        names = {f"my_lib-{rng.choice(('1', '1.0', '2', '10rc1'))}-py3{n}-none-any.whl" for n in range(8)}
+        body = json.dumps(
+            {"files": [{"filename": n, "url": n, "upload-time": rng.choice(times)} for n in sorted(names)]}
+        )
+        releases = listed(body.encode(), cutoff=cutoff).releases
+        versions = [release.version for release in releases]
+        assert versions == sorted(set(versions), reverse=True) and all(release.files for release in releases)
+        early = [f.name for f in listed(body.encode()) if not f.uploaded or f.uploaded < datetime.fromisoformat(cutoff)]
+        assert sorted(file.name for release in releases for file in release.files) == sorted(early)
+
+
+def test_a_damaged_listing_gives_sound_files_or_our_error():
     rng = random.Random(1)
     sound = 0
     for _ in range(1500):
         with suppress(MalformedListing):
-            rows = parse_listing(damaged(rng, rng.choice(random_pages(rng)[1:])), "", PAGE, "my-lib")
-            for file in index_files(rows, "default", "my-lib"):
-                assert file.url.startswith("https://") and "/" not in file.name
+            for file in listed(damaged(rng, rng.choice(random_pages(rng)[1:]))):
+                assert file.url.startswith(("https://", "http://")) and "/" not in file.name
                 assert not file.is_wheel or parse_wheel_filename(file.name)[:2] == ("my-lib", file.version)
                 SpecifierSet(file.requires_python or "")
                 sound += 1
@@ -103,13 +126,13 @@ def test_links_that_are_not_this_projects_files_are_left_out():
     names = ["my_lib-1.0-py3.8.egg", "my-lib-extra-1.0.tar.gz", "my-lib-2004d.tar.gz", "my_lib-1.0-any.whl", "../"]
     names += ["..%2Fmy_lib-1.0.tar.gz", "my_lib-1.0%252Bx.tar.gz", "file:///etc/my_lib-1.0.tar.gz", "my_lib-3.tgz"]
     page = '<base href="/store/">' + "".join(f"<a href={name}>x</a>" for name in names)
-    (row,) = parse_listing(page.encode(), "text/html", PAGE, "my-lib")
-    assert row[:3] == ("my_lib-3.tgz", "3", "https://example.org/store/my_lib-3.tgz")
+    (file,) = listed(page.encode(), "text/html")
+    assert (file.name, str(file.version), file.url) == ("my_lib-3.tgz", "3", "https://example.org/store/my_lib-3.tgz")
 
 
 def test_a_newer_major_version_of_the_api_is_refused():
     with pytest.raises(MalformedListing, match=r"version 2\.0"):
-        parse_listing(b'{"meta": {"api-version": "2.0"}, "files": []}', "", PAGE, "my-lib")
+        listed(b'{"meta": {"api-version": "2.0"}, "files": []}')
 
 
 def test_a_files_project_can_be_told_from_its_name():

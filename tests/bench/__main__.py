@@ -1,0 +1,120 @@
+"""python -m tests.bench FOLDER [ROW ...]"""
+
+import argparse
+import os
+import platform
+import random
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+from tests.bench.timing import compare, measure
+from tests.bench.wheelhouse import served
+from tests.bench.work import GPU, SCIENCE, UV, Work
+from tests.support.index_server import IndexServer
+from tests.support.packages import Release
+
+STACKS = {"gpu": GPU, "science": SCIENCE}
+
+
+def cold_sync(folder, stack):
+    work = Work(folder / stack, STACKS[stack])
+    packages = work.gather_wheels()
+    yield f"sync, empty cache, {stack} stack, from a folder", work.syncs(cached=False)
+    with served(work.wheels, packages) as url:
+        yield f"sync, empty cache, {stack} stack, from loopback", work.syncs(cached=False, url=url)
+
+
+def cached_sync(folder, stack):
+    work = Work(folder / stack, STACKS[stack])
+    work.gather_wheels()
+    yield f"sync into a new environment, all cached, {stack} stack", work.syncs(cached=True)
+    yield f"nothing to do, {stack} stack", work.idle()
+
+
+def cold_lock(folder):
+    yield "lock, empty cache, live index", Work(folder / "both", SCIENCE + GPU).locks(cached=False)
+
+
+def cached_lock(folder):
+    one, uv = Work(folder / "both", SCIENCE + GPU).locks(cached=True)
+    yield "lock from scratch, cached and offline", [one, uv]
+    six = Work(folder / "six", SCIENCE + GPU, targets=6).locks(cached=True)[0]
+    yield "the same for six targets", [replace(six, name="six targets"), replace(one, name="one target")]
+
+
+def many_targets(folder):
+    sizes = {f"{count} targets": Work(folder / f"targets-{count}", SCIENCE + GPU, targets=count) for count in (30, 3)}
+    yield "lock, cached and offline", [replace(work.locks(cached=True)[0], name=name) for name, work in sizes.items()]
+
+
+def many_packages(folder):
+    with IndexServer(metadata_files=True, cache_control="max-age=600") as index:
+        sizes = {
+            f"{count} packages": Work(folder / f"packages-{count}", generate(index, count), index=index.url)
+            for count in (1500, 150)
+        }
+
+        def ours(contenders_of):
+            return [replace(contenders_of(work)[0], name=name) for name, work in sizes.items()]
+
+        yield "lock, empty cache, generated index", ours(lambda work: work.locks(cached=False))
+        yield "lock, cached and offline, generated index", ours(lambda work: work.locks(cached=True))
+        for contender in ours(lambda work: work.locks(cached=False)):
+            measure(contender)
+        yield "sync, empty cache, generated index", ours(lambda work: work.syncs(cached=False, url=index.url))
+        yield "nothing to do, generated index", ours(Work.idle)
+
+
+def generate(index, count):
+    """Publish `count` packages of five releases, each needing three later ones. Gives the roots, a tenth of them."""
+    chance, names = random.Random(count), [f"p{count}-{number}" for number in range(count)]
+    roots = count // 10
+    for number, name in enumerate(names):
+        children = names[roots + 2 * number :][:2]  # so that every package is reached
+        later = chance.sample(names[number + 1 :], min(3 - len(children), count - number - 1))
+        requires = [child + chance.choice(["", "", ">=2", ">=1,<5"]) for child in (*children, *later)]
+        files = {f"{name.replace('-', '_')}/module{part}.py": f"value = {part}\n" * 100 for part in range(20)}
+        index.add(*(Release(name, f"{major}.0", requires, files=files) for major in range(1, 6)))
+    return names[:roots]
+
+
+ROWS = {
+    "cold-gpu": lambda folder: cold_sync(folder, "gpu"),
+    "cold-science": lambda folder: cold_sync(folder, "science"),
+    "cached-gpu": lambda folder: cached_sync(folder, "gpu"),
+    "cached-science": lambda folder: cached_sync(folder, "science"),
+    "cold-lock": cold_lock,
+    "cached-lock": cached_lock,
+    "many-targets": many_targets,
+    "many-packages": many_packages,
+}
+
+
+def report(title, results):
+    """The ratio is of each contender's time to the first that is not gpulock, or else to the last."""
+    base = next((name for name in results if name in ("uv", "python -c pass")), [*results][-1])
+    print(f"{title} (load {os.getloadavg()[0]:.1f})")
+    for name, figures in results.items():
+        times = f"{figures.seconds:8.3f} s {figures.cpu_seconds:8.3f} s of CPU {figures.peak_bytes / 1e6:5.0f} MB"
+        print(f"  {name:17} {times} {figures.seconds / results[base].seconds:6.2f} x {base}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.bench")
+    parser.add_argument("folder", type=Path, help="for wheels, caches and environments: 40 GB for the GPU stack")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"some of {', '.join(ROWS)}; by default all")
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--without", action="append", default=[], choices=("uv", "pip"))
+    args = parser.parse_args()
+    if unknown := set(args.rows) - ROWS.keys():
+        parser.error(f"unknown rows: {', '.join(sorted(unknown))}")
+    uv = subprocess.check_output([UV, "--version"], text=True).strip()
+    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {uv}")
+    for row in args.rows or ROWS:
+        for title, contenders in ROWS[row](args.folder.absolute()):
+            report(title, compare([each for each in contenders if each.name not in args.without], args.runs))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""The projects that are measured, and each tool's way of locking and installing them."""
+
+import json
+import sys
+from itertools import cycle, islice, product
+from pathlib import Path
+
+from gpulock.lockfile.read import read_lock
+from tests.bench.timing import Contender, measure
+
+SCIENCE = [
+    *("numpy", "scipy", "pandas", "matplotlib", "scikit-learn", "jupyterlab", "transformers", "datasets"),
+    "tensorboard",
+]
+GPU = ["torch==2.10.0", "torchvision==0.25.0"]
+PYTHON = "{}.{}".format(*sys.version_info)
+CUTOFF = "2026-12-24"
+GPULOCK, UV = (Path(sys.executable).with_name(name) for name in ("gpulock", "uv"))
+
+_GPUS = ("A100", "H100", "V100", "T4", "L40S", "RTX 3090")
+_DRIVERS = ("580.65.06", "570.86.15", "550.54.15", "535.104.05", "560.35.03")
+_GLIBCS = ("2.28", "2.31", "2.34", "2.35")
+
+
+class Work:
+    """A project in a folder of its own, with a cache and an environment for each tool."""
+
+    def __init__(self, folder, requirements, *, targets=1, index=None):
+        self.folder, self.index = folder, index
+        self.wheels = folder / "wheels"
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "gpulock.toml").write_text(_manifest(requirements, targets))
+        (folder / "requirements.in").write_text("\n".join(requirements))
+
+    def gather_wheels(self):
+        """Lock and download once. Gives the locked packages, which every tool then installs."""
+        if not (self.folder / "requirements.txt").exists():
+            commands = [["lock"], ["fetch", "--to", self.wheels], ["cache", "clean"]]
+            measure(self._gpulock([*commands, ["export", "--format", "requirements", "-o", "requirements.txt"]]))
+        return read_lock(self.folder / "gpulock.lock").targets["t0"].packages
+
+    def locks(self, *, cached):
+        """From scratch: no earlier lock."""
+        offline = ["--offline"] * cached
+        compile_ = [UV, "pip", "compile", "requirements.in", "--generate-hashes", "-o", "uv.txt", "--python", PYTHON]
+        compile_ += ["--python-platform", "x86_64-manylinux_2_28", "--exclude-newer", f"{CUTOFF}T23:59:59Z"]
+        if cached:
+            for contender in self.locks(cached=False):
+                measure(contender)
+        return [
+            self._gpulock([["lock", *offline]], remove=self._paths("gpulock.lock", *["gpulock-cache"] * (not cached))),
+            self._uv([[*compile_, *offline]], remove=self._paths("uv.txt", *["uv-cache"] * (not cached))),
+        ]
+
+    def syncs(self, *, cached, url=None):
+        """Into a new environment, from the index at `url` or else from the folder of wheels."""
+        source = ["--index-url", url] if url else ["--no-index", "--find-links", self.wheels]
+
+        def start(tool):
+            return {"remove": self._paths(f"{tool}-env", *[f"{tool}-cache"] * (not cached)), "warm_up": cached}
+
+        ours = ["sync", "--target", "t0", *([] if url else ["--offline", "--from", self.wheels])]
+        uv = [[UV, "venv", "--python", sys.executable, "uv-env"], self._uv_sync(source)]
+        pip = [[sys.executable, "-m", "venv", "--without-pip", "pip-env"], self._pip_install(source)]
+        return [
+            self._gpulock([ours], url, **start("gpulock")),
+            self._uv(uv, **start("uv")),
+            *([] if cached else [self._pip(pip, remove=self._paths("pip-env"))]),
+        ]
+
+    def idle(self):
+        """Call it once the environments are there."""
+        source = ["--no-index", "--find-links", self.wheels]
+        return [
+            self._gpulock([["sync"]], name="gpulock sync", warm_up=True),
+            self._gpulock([["run", "true"]], name="gpulock run true"),
+            Contender("python -c pass", self.folder, [[sys.executable, "-c", "pass"]]),
+            self._uv([self._uv_sync(source)]),
+        ]
+
+    def _uv_sync(self, source):
+        return [UV, "pip", "sync", "--python", "uv-env", "--require-hashes", "requirements.txt", *source]
+
+    def _pip_install(self, source):
+        options = ["--no-compile", "--no-deps", "--no-cache-dir", "--require-hashes", "-r", "requirements.txt"]
+        return [sys.executable, "-m", "pip", "--isolated", "--python", "pip-env", "install", *options, *source]
+
+    def _gpulock(self, commands, url=None, name="gpulock", **options):
+        env = {"GPULOCK_CACHE_DIR": self.folder / "gpulock-cache", "GPULOCK_VENV": "gpulock-env"}
+        env |= {"GPULOCK_INDEX_URL": url or self.index or ""}
+        return Contender(name, self.folder, [[GPULOCK, *words] for words in commands], env, **options)
+
+    def _uv(self, commands, **options):
+        env = {"UV_CACHE_DIR": self.folder / "uv-cache", "UV_NO_CONFIG": "1", "UV_PYTHON_DOWNLOADS": "never"}
+        env |= {"UV_DEFAULT_INDEX": self.index} if self.index else {}
+        return Contender("uv", self.folder, commands, env, **options)
+
+    def _pip(self, commands, **options):
+        return Contender("pip", self.folder, commands, {"PIP_CONFIG_FILE": "/dev/null"}, most_runs=1, **options)
+
+    def _paths(self, *names):
+        return [self.folder / name for name in names]
+
+
+def _manifest(requirements, targets):
+    lines = [f"dependencies = {json.dumps(requirements)}", f'python = "{PYTHON}"', f'exclude-newer = "{CUTOFF}"']
+    lines.append("vendor-indexes = false")
+    machines = zip(islice(product(_DRIVERS, _GPUS), targets), cycle(_GLIBCS))
+    for number, ((driver, gpu), glibc) in enumerate(machines):
+        lines += [f"[targets.t{number}]", 'platform = "linux-x86_64"', f'glibc = "{glibc}"', f'gpu = "{gpu}"']
+        lines.append(f'driver = "{driver}"')
+    return "\n".join(lines) + "\n"
