@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import re
 import signal
 import subprocess
 import warnings
@@ -13,10 +15,13 @@ from pathlib import Path
 import pyproject_hooks as hooks
 import tomli
 
-from gpulock.build.failures import BuildFailed, describe, explain_failure
+from gpulock.build.failures import BuildFailed, describe, explain_failure, log_tail
 from gpulock.lockfile.model import Package
+from gpulock.progress import Reporter
 
 _DEFAULT_BACKEND = "setuptools.build_meta:__legacy__"
+_SECONDS_BETWEEN_REPORTS = 120
+_STEP = re.compile(r"^\[ *([0-9]+%|[0-9]+/[0-9]+)\]", re.MULTILINE)  # as make and Ninja count
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,7 @@ class Backend:
     environ: Mapping[str, str]
     config_settings: Mapping[str, str]
     log: Path
+    reporter: Reporter
 
     @property
     def _editable(self) -> bool:
@@ -97,10 +103,24 @@ class Backend:
             log.flush()
             environ = {**self.environ, **(extra_environ or {})}
             # The backend stays in our process group, so that Ctrl-C reaches its compilers too.
-            status = subprocess.call(cmd, cwd=cwd, env=environ, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            with subprocess.Popen(cmd, cwd=cwd, env=environ, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as child:
+                try:
+                    status = self._wait(child)
+                finally:
+                    child.kill()
             if status < 0:
                 log.write(f"\n== ended by signal {-status}\n")
         if status == -signal.SIGINT:
             raise KeyboardInterrupt
         if status:
             raise explain_failure(self.package, self.log)
+
+    def _wait(self, child: subprocess.Popen[bytes]) -> int:
+        reports = itertools.count(1)
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return child.wait(_SECONDS_BETWEEN_REPORTS)
+            number, steps = next(reports), _STEP.findall(log_tail(self.log))
+            state = f"{number * _SECONDS_BETWEEN_REPORTS // 60} min" + (f", at {steps[-1]}" if steps else "")
+            where = f"; the log is {self.log}" if number == 1 else ""
+            self.reporter.info(f"Still building {describe(self.package)}: {state}{where}")

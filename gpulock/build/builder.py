@@ -17,7 +17,8 @@ from gpulock.build.failures import BuildFailed, describe
 from gpulock.build.finish import finish_wheel
 from gpulock.build.keys import build_inputs, digest, is_by_product
 from gpulock.build.patches import apply_patch
-from gpulock.build.variables import Tools, Variables, Workspace
+from gpulock.build.tools import Tools
+from gpulock.build.variables import Variables, Workspace
 from gpulock.environment.simple import make_environment
 from gpulock.index.metadata import parse_metadata
 from gpulock.index.model import Metadata
@@ -119,8 +120,7 @@ class Builder:
     def _backend(self, package: Package, label: str, *, compiling: bool) -> Iterator[tuple[Backend, Workspace]]:
         build = package.build or Build()
         if compiling:
-            toolchain = self._native(build.toolchain) if build.toolchain else None
-            tools = Tools.find(package, self._target, self._interpreter, toolchain)
+            tools = Tools.find(package, self._target, self._interpreter, self._native)
         else:
             tools = Tools.none(self._interpreter)
         wheels = [self._unpacked(requirement) for requirement in build.requires]
@@ -141,7 +141,8 @@ class Builder:
                 path.write_text(text, encoding="utf-8")
                 path.chmod(0o755 if text.startswith("#!") else 0o644)
             log = self._start_log(package, locked, compiling)
-            yield Backend(package, source, workspace.python, variables.environment() | locked, settings, log), workspace
+            environ = variables.environment() | locked
+            yield Backend(package, source, workspace.python, environ, settings, log, self._reporter), workspace
 
     def _unpacked(self, requirement: Package) -> UnpackedWheel:
         wheel = self.wheel(requirement) if requirement.build else self._fetch(requirement)

@@ -24,10 +24,14 @@ def describe(package: Package) -> str:
     return f"{package.name} {package.version}".strip()
 
 
-def explain_failure(package: Package, log: Path) -> BuildFailed:
+def log_tail(log: Path) -> str:
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - _BYTES_SEARCHED))
-        text = file.read().decode("utf-8", "replace").replace("\r\n", "\n")
+        return file.read().decode("utf-8", "replace").replace("\r\n", "\n")
+
+
+def explain_failure(package: Package, log: Path) -> BuildFailed:
+    text = log_tail(log)
     message, hints = f"building {describe(package)} failed", [f"the whole log is in {log}"]
     for row in tomli.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))["failure"]:
         if found := re.search(row["pattern"], text, re.MULTILINE):

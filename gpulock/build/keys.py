@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from gpulock.lockfile.model import Build, LockedTarget, Package
+from gpulock.lockfile.model import RUNTIME, Build, LockedTarget, Package
 from gpulock.store.disk import sha256_of
 
 _SCHEME = 1  # raise it when gpulock would build something else from the same inputs
@@ -26,6 +26,7 @@ def build_inputs(package: Package, target: LockedTarget, fetch: Callable[[Packag
         each.name: digest(build_inputs(each, target, fetch)) if each.build else each.file and each.file.sha256
         for each in build.requires
     }
+    runtime = target.native.get(RUNTIME) if build.links else None
     machine = target.machine
     return {
         "scheme": _SCHEME,
@@ -43,7 +44,7 @@ def build_inputs(package: Package, target: LockedTarget, fetch: Callable[[Packag
         "machine's tools": [machine.compiler, machine.modules, dict(target.needs.provides)],
         "GPU code": build.gpu_code,
         "bundled libraries": build.bundle,
-        "linked libraries": build.links,
+        "linked libraries": [*build.links, *sorted(file.sha256 for file in (runtime.files if runtime else ()))],
     }
 
 

@@ -23,7 +23,7 @@ from gpulock.solve.needs import newest_cuda
 from gpulock.solve.nodes import Candidate
 from gpulock.solve.solver import Solution
 
-_GPU_PLACEHOLDER = re.compile(r"\{(gpus|gpus,|lowest-gpu):([^{}]*)\}")
+_GPU_PLACEHOLDER = re.compile(r"\{(gpus[, ]?|lowest-gpu):([^{}]*)\}")
 
 
 @dataclass(frozen=True)
@@ -112,13 +112,13 @@ def _compiled_for(gpu: Gpu, cuda: Numbers) -> Gpu:
 
 
 def _fill(text: str, gpus: Sequence[Gpu]) -> str:
-    """`{gpus:X.Y}` gives 8.0;9.0, `{gpus,:XY}` gives 80,90 and `{lowest-gpu:sm_XY}` gives sm_80."""
+    """`{gpus:X.Y}` gives 8.0;9.0, `{gpus,:XY}` 80,90, `{gpus :XY}` 80 90 and `{lowest-gpu:sm_XY}` sm_80."""
     ordered = sorted(gpus, key=lambda gpu: (gpu.capability, gpu.arch))
 
     def expand(match: re.Match[str]) -> str:
         chosen = ordered[:1] if match[1] == "lowest-gpu" else ordered
         items = dict.fromkeys(_formatted(match[2], gpu) for gpu in chosen)
-        return ("," if match[1].endswith(",") else ";").join(items)
+        return (match[1][-1] if match[1][-1] in ", " else ";").join(items)
 
     return _GPU_PLACEHOLDER.sub(expand, text)
 

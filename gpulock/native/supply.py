@@ -141,6 +141,7 @@ def toolchain_for(
     if version[0] < settings["wheels-from"]:
         conda += [spec.format(cuda=dotted(version)) for spec in settings["conda"]]
         return Toolchain(version, False, (*conda, *(row["conda"] for row in rows.values() if row)))
+    conda += [spec.format(major=version[0]) for spec in settings["beside-wheels"]]
     extras = sorted({*settings["wheel-extras"], *(row["extra"] for row in rows.values() if "extra" in row)})
     wheels = [wheel for name in rows if name in _table()["separate"] and (wheel := _wheel(name, version[0]))]
     toolkit = settings["wheel"].format(extras=",".join(extras), cuda=dotted(version))
