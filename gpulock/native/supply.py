@@ -13,6 +13,7 @@ from packaging.specifiers import SpecifierSet
 
 from gpulock.hardware import cuda as toolkits
 from gpulock.hardware.code import DeviceCode
+from gpulock.hardware.gpus import INTEGRATED
 from gpulock.hardware.machine import Machine
 from gpulock.hardware.tables import Numbers, dotted, numbers
 
@@ -69,6 +70,8 @@ def own_runtime_fits(cuda: Numbers, machine: Machine) -> bool:
 
 
 def can_supply_runtime(cuda: Numbers, machine: Machine) -> bool:
+    if cuda[0] < _table()["jetson-from"] and any(gpu.capability in INTEGRATED for gpu in machine.gpus):
+        return False
     return cuda[0] >= _table()["wheels-from"] or dotted(soname_span(cuda)[1]) in _table()["runtimes"]
 
 
@@ -81,6 +84,8 @@ def libraries_for(
     cuda: Numbers, names: Collection[str], cudnn: SpecifierSet | None, machine: Machine, *, own_toolkit: bool
 ) -> Libraries:
     apart = separate(names)
+    if not can_supply_runtime(cuda, machine):
+        return Libraries(own_toolkit=True, own=tuple(apart))
     own = tuple(name for name in apart if _provided(name, cudnn if name == "cudnn" else None, machine))
     own = own if own_toolkit or not machine.toolkit else ()  # they go with the machine's toolkit, not with another
     missing = [name for name in names if name not in own and (name in apart or not own_toolkit)]
@@ -89,8 +94,6 @@ def libraries_for(
     if cuda[0] >= _table()["wheels-from"]:
         wheels = tuple(wheel + bounds.get(name, "") for name in missing if (wheel := _wheel(name, cuda[0])))
         return Libraries(wheels=wheels, own_toolkit=uses_toolkit, own=own)
-    if not can_supply_runtime(cuda, machine):
-        return Libraries(own_toolkit=True, own=tuple(apart))
     conda = tuple(_conda(name) + bounds.get(name, "") for name in missing if name in apart)
     return Libraries(conda=conda, conda_runtime=len(conda) < len(missing), own_toolkit=uses_toolkit, own=own)
 

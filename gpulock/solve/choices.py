@@ -78,9 +78,10 @@ def solve(problem: Problem, catalog: Catalog) -> Solution | Failure:
     promise, first_major = _promise(best.solver) or (0, 0), best.cuda_major
     for major in _majors(problem.machine):
         solver = Solver(replace(problem, only_cuda=major), catalog)
-        if major != first_major and _score(best) > promise and (_promise(solver) or _score(best)) < _score(best):
+        cost = _cost(best)
+        if major != first_major and cost > promise and (_promise(solver) or cost) < cost:
             result = solver.solve()
-            best = result if isinstance(result, Solution) and _score(result) < _score(best) else best
+            best = result if isinstance(result, Solution) and _cost(result) < cost else best
     return best
 
 
@@ -136,6 +137,17 @@ def _score(solution: Solution) -> Score:
     compiled = sum(candidate.last_resort for candidate in solution.candidates.values())
     direct = {wants[0].key: wants[0] for _, wants in solution.solver.roots}
     return compiled, sum(_lag(solution.solver, want, solution.candidates[key]) for key, want in direct.items())
+
+
+def _cost(solution: Solution) -> Score:
+    """The score, plus how far the indirect GPU packages are behind the newest that the machine could run."""
+    solver, (compiled, lag), direct = solution.solver, _score(solution), solution.direct()
+    for key, candidate in solution.candidates.items():
+        if candidate.cuda and key not in direct and not solver.problem.book.is_cuda_library(candidate.name):
+            want = solver.dependencies.any_release(key)
+            newest = next(solver.selection.matches(key, [want]), candidate)
+            lag += max(_lag(solver, want, candidate) - _lag(solver, want, newest), 0)
+    return compiled, lag
 
 
 def _promise(solver: Solver) -> Score | None:

@@ -74,7 +74,7 @@ def hardware_rejection(subject: Subject, rules: Sequence[Rule], target: str) -> 
         return None
     rocm = is_rocm(subject, rules)
     if (subject.cuda and subject.backend == "rocm") or (rocm and subject.backend == "cuda"):
-        return Rejection("gpu", f"is a {'ROCm' if rocm else 'CUDA'} build, and {target} has {subject.machine.gpus[0]}")
+        return Rejection("gpu", f"is for {'AMD' if rocm else 'NVIDIA'} GPUs; {target} has {subject.machine.gpus[0]}")
     fits = [(gpu, gpu_fit(subject, rules, gpu)) for gpu in subject.machine.gpus]
     for _, fit in fits:
         if fit.problem:
@@ -83,7 +83,9 @@ def hardware_rejection(subject: Subject, rules: Sequence[Rule], target: str) -> 
     for gpu, fit in fits:
         if have and fit.driver and not at_least(have, fit.driver):
             return Rejection("driver", f"{_driver_cause(subject, gpu, fit)}; {target} has {have}", fit.driver)
-    return _toolchain_rejection(subject, target) if compiles_cuda(subject, rules) else None
+    if compiles_cuda(subject, rules):
+        return _toolchain_rejection(subject, target)
+    return _runtime_rejection(subject, target) if subject.cuda and any(rule.libraries for rule in rules) else None
 
 
 def _driver_cause(subject: Subject, gpu: Gpu, fit: GpuFit) -> str:
@@ -93,6 +95,14 @@ def _driver_cause(subject: Subject, gpu: Gpu, fit: GpuFit) -> str:
     if cuda and fit.driver == toolkits.lowest_driver(cuda, subject.machine.system):
         return f"needs driver {fit.driver} for CUDA {cuda[0] if cuda >= (11, 1) else dotted(cuda)}"
     return f"needs driver {fit.driver}"
+
+
+def _runtime_rejection(subject: Subject, target: str) -> Rejection | None:
+    machine, cuda = subject.machine, subject.cuda
+    if not machine.toolkit or supply.own_runtime_fits(cuda, machine) or supply.can_supply_runtime(cuda, machine):
+        return None
+    problem = f"loads the libraries of CUDA {dotted(cuda)}, which gpulock can't supply"
+    return Rejection("native", f"{problem}; {target} has toolkit {machine.toolkit}")
 
 
 def _toolchain_rejection(subject: Subject, target: str) -> Rejection | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 from packaging.version import Version
 
@@ -44,10 +45,12 @@ class Reasons:
     def held_back(self, key: str, *, asked_only: bool = False) -> list[HeldBack]:
         """Newest first. With `asked_only`, releases outside the range that was asked for are left out.
 
-        That range is the manifest's for a package that it names, and otherwise that of the packages that need it.
+        That range is the manifest's for a package that it names, and otherwise that of the packages that need it,
+        unless the hardware holds them back too.
         """
         chosen, demands = self._solution.candidates[key], self._demands[key]
-        asking = [demand for demand in demands if demand[0] is None and demand[1].kind == "package"] or demands
+        asking = [demand for demand in demands if demand[0] is None and demand[1].kind == "package"]
+        asking = asking or [demand for demand in demands if not self._is_held_by_hardware(demand[0])]
         newer = []
         for candidate, rejection in self._offers(key, [want for _, want in asking if asked_only]):
             if Version(candidate.version.public) <= Version(chosen.version.public):
@@ -70,6 +73,13 @@ class Reasons:
                 text = solver.shelves.judge.why_no_wheel(release).text
                 missed += [(chosen, _Reason(text, True, text))] * release.has_platform_wheels
         return self._told(missed)
+
+    def _is_held_by_hardware(self, node: Node | None) -> bool:
+        if not isinstance(node, Candidate) or not node.cuda:
+            return False
+        bounds = [want for parent, want in self._demands[node.key] if parent is None]
+        newer = takewhile(lambda offer: offer[0].version > node.version, self._offers(node.key, bounds))
+        return any(rejection and rejection.kind in HARDWARE for _, rejection in newer)
 
     def _offers(self, key: str, bounds: list[Want]) -> Iterator[Offer]:
         solver, demands = self._solution.solver, self._demands[key]
@@ -125,7 +135,7 @@ class Reasons:
             text, is_shared = explainer.brief(cause, candidate), isinstance(cause, Rejection)
             return _Reason(text, explainer.is_hardware(cause), explainer.signature(cause), is_shared)
         if candidate.last_resort:
-            return _Reason(f"has no wheel for {solver.problem.target}, and would have to be compiled", True, "source")
+            return _Reason("would have to be compiled, for want of a wheel that fits", True, "source")
         if candidate.key in solver.problem.pins:
             return _Reason(f"is newer than the pin; `gpulock lock -P {candidate.key}` may take it", False, "pin")
         return _Reason("has no wheel, unlike an older release", False, "wheel")

@@ -104,8 +104,8 @@ def _system_floor(solution: Solution) -> str | None:
 
 
 def _package_notes(solution: Solution) -> Iterator[str]:
-    for _, node in sorted(solution.chosen.items()):
-        if isinstance(node, Extra):
+    for want in solution.solver.root_wants:  # another package's mistake is nothing that the user can mend
+        if isinstance(node := solution.chosen[want.key], Extra):
             base = solution.inspection(node.base)
             if node.name not in base.metadata.extras and not solution.solver.dependencies.extra_rules(base, node.name):
                 yield f"{node.base} has no extra `{node.name}`"

@@ -52,6 +52,4 @@ def label(candidates: Sequence[Candidate]) -> str:
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     flavours = dict.fromkeys(each.flavour for each in candidates)
     suffix = f" ({', '.join(flavours)})" if all(flavours) and len({each.version for each in candidates}) > 1 else ""
-    if all(not candidate.file.is_wheel and candidate.last_resort for candidate in candidates):
-        suffix += " from source"
     return f"{', '.join(names[:_NAMES_SHOWN])}{more} {versions_label(candidates)}{suffix}"

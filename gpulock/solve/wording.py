@@ -10,7 +10,7 @@ from gpulock.solve.nodes import Candidate, Want
 _ORDINARY_OPENINGS = frozenset(
     ("A", "An", "The", "It", "Its", "Their", "They", "Set", "Both", "Every", "No", "With", "Without", "Native")
 )
-_PLURALS = {"has": "have", "is": "are", "was": "were", "reaches": "reach", "must": "must", "can't": "can't"}
+_PLURALS = {"has": "have", "is": "are", "was": "were", "reaches": "reach", "must": "must"}
 
 
 def clause(sentence: str) -> str:
