@@ -16,6 +16,7 @@ from packaging.utils import canonicalize_name
 from gpulock.index.legacy import lenient_requirement
 from gpulock.index.metadata import Fields, header_fields, parse_headers, read_limited, reading_archive
 from gpulock.index.model import UnusableMetadata
+from gpulock.index.setup_script import written_setup_requires
 from gpulock.store.archives import BadArchive, check_limits
 
 DEFAULT_BUILD_REQUIRES = ("setuptools>=40.8.0",)
@@ -153,6 +154,7 @@ def _build_requires(pyproject: dict[str, Any], files: Files) -> list[str]:
         requires += DEFAULT_BUILD_REQUIRES  # the backend that stands in for a missing one
     if backend is None or backend.startswith("setuptools."):
         requires += _setup_requires(files.get("setup.cfg", b""))
+        requires += filter(lenient_requirement, written_setup_requires(files.get("setup.py", b"")))
     return list(dict.fromkeys(requires))
 
 
