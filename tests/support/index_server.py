@@ -308,6 +308,7 @@ class _Handler(BaseHTTPRequestHandler):
         end = fault.cut if fault.stall is None else fault.stall
         if end is not None or headers["Content-Length"] != len(body):
             self.close_connection = True
+        body = b"" if self.command == "HEAD" else body
         request.sent = len(body[:end])
         self.send_response(request.status)
         for name, value in headers.items():
@@ -319,3 +320,5 @@ class _Handler(BaseHTTPRequestHandler):
             index.stalled.set()
             index._resumed.wait()
             self.wfile.write(body[end:])
+
+    do_HEAD = do_GET
