@@ -14,7 +14,9 @@ _MAGIC = b"\x7fELF\x02\x01"  # 64-bit, little-endian
 _PROCESSORS = {62: "x86_64", 183: "aarch64"}
 _LOAD, _DYNAMIC = 1, 2  # segment types
 _NO_BITS = 8  # a section that takes no room in the file
-_NEEDED, _STRINGS, _SONAME, _RPATH, _RUNPATH, _VERSIONS_NEEDED = 1, 5, 14, 15, 29, 0x6FFFFFFE  # dynamic tags
+_NEEDED, _STRINGS, _SONAME, _RPATH, _RUNPATH = 1, 5, 14, 15, 29  # dynamic tags
+_VERSIONS_DEFINED, _VERSIONS_NEEDED = 0x6FFFFFFC, 0x6FFFFFFE
+_WEAK = 2  # the flag of a version that the loader can do without
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,14 @@ class Elf:
     needed: tuple[str, ...]
     run_path: tuple[str, ...]  # RUNPATH, or RPATH in a file without one
     run_path_spans: tuple[Span, ...]  # where those strings are stored
-    symbol_versions: tuple[str, ...]  # asked of other libraries: GLIBC_2.17, GLIBCXX_3.4.21...
+    has_old_run_path: bool  # an RPATH, which comes before LD_LIBRARY_PATH and holds for what this file loads too
+    versions_needed: Mapping[str, tuple[str, ...]]  # of each library: GLIBC_2.17, GLIBCXX_3.4.21...
+    versions_defined: tuple[str, ...]
     sections: Mapping[str, Span]
+
+    @property
+    def symbol_versions(self) -> tuple[str, ...]:
+        return tuple(version for versions in self.versions_needed.values() for version in versions)
 
     def newest_version(self, family: str) -> str | None:
         """The highest version asked of a family such as `GLIBC`."""
@@ -51,14 +59,17 @@ def parse_elf(view: View) -> Elf:
         return view.string(strings + index)
 
     paths = {tags[tag]: string(tags[tag]) for tag in (_RUNPATH, _RPATH) if tag in tags}
-    versions = _version_names(view, segments.offset_of(tags[_VERSIONS_NEEDED])) if _VERSIONS_NEEDED in tags else ()
+    asked = _versions_needed(view, segments.offset_of(tags[_VERSIONS_NEEDED])) if _VERSIONS_NEEDED in tags else {}
+    defined = _versions_defined(view, segments.offset_of(tags[_VERSIONS_DEFINED])) if _VERSIONS_DEFINED in tags else []
     return Elf(
         processor=_PROCESSORS.get(view.integers("H", 0x12)[0]),
         soname=string(tags[_SONAME]) if _SONAME in tags else None,
         needed=tuple(string(value) for tag, value in entries if tag == _NEEDED),
         run_path=tuple(filter(None, next(iter(paths.values()), "").split(":"))),
         run_path_spans=tuple(Span(strings + index, len(_encode(text))) for index, text in paths.items()),
-        symbol_versions=tuple(map(string, versions)),
+        has_old_run_path=_RPATH in tags and _RUNPATH not in tags,
+        versions_needed={string(library): tuple(map(string, versions)) for library, versions in asked.items()},
+        versions_defined=tuple(map(string, defined)),
         sections=_sections(view),
     )
 
@@ -106,21 +117,35 @@ class _Segments:
         raise Unreadable
 
 
-def _version_names(view: View, library: int) -> list[int]:
+def _versions_needed(view: View, library: int) -> dict[int, list[int]]:
     """String indexes from a chain of libraries, each with a chain of versions."""
-    names: list[int] = []
+    names: dict[int, list[int]] = {}
+    total = 0
     for _ in range(MOST_ENTRIES):
-        version_count, first, to_next_library = view.integers("2xH4xII", library)
-        if len(names) + version_count > MOST_ENTRIES:
+        version_count, file, first, to_next_library = view.integers("2xHIII", library)
+        if (total := total + version_count) > MOST_ENTRIES:
             break
         version = library + first
         for _ in range(version_count):
-            name, to_next_version = view.integers("8xII", version)
-            names.append(name)
+            flags, name, to_next_version = view.integers("4xH2xII", version)
+            if not flags & _WEAK:
+                names.setdefault(file, []).append(name)
             version += to_next_version
         if not to_next_library:
             return names
         library += to_next_library
+    raise Unreadable
+
+
+def _versions_defined(view: View, version: int) -> list[int]:
+    """String indexes from a chain of versions, each with its own name first."""
+    names = []
+    for _ in range(MOST_ENTRIES):
+        first_name, to_next = view.integers("12xII", version)
+        names += view.integers("I", version + first_name)
+        if not to_next:
+            return names
+        version += to_next
     raise Unreadable
 
 
