@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 
 
@@ -12,6 +13,9 @@ def main() -> int:
 
         if (status := answer_at_once(arguments)) is not None:
             return status
+    gc.set_threshold(1_000_000)  # a command makes many objects that live to its end, and few cycles
     from gpulock.cli.dispatch import dispatch
 
-    return dispatch(arguments)
+    status = dispatch(arguments)
+    gc.freeze()  # or Python would go through them all once more as it exits
+    return status

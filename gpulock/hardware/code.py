@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 from gpulock.documents import InvalidValue
@@ -40,6 +41,7 @@ def parse_code_target(text: str) -> str:
     return text
 
 
+@cache
 def _cubin_serves(target: str, capability: Numbers, cuda: Numbers) -> bool:
     built = numbers(target)
     if built == capability or {built, capability} == _THOR:

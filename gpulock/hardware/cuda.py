@@ -32,6 +32,7 @@ def full_driver(cuda: Numbers, system: str) -> str:
     return str(_row(cuda)["windows" if system == "windows" else "linux"])
 
 
+@cache
 def lowest_driver(cuda: Numbers, system: str) -> str:
     """The lowest driver that runs this toolkit's cubins, by minor-version compatibility where there is any."""
     full = full_driver(cuda, system)
@@ -77,8 +78,9 @@ def compiles_for(cuda: Numbers, capability: Numbers) -> bool:
     return newest >= first_toolkit(capability) and not has_dropped(newest, capability)
 
 
-def capabilities_of(cuda: Numbers) -> list[Numbers]:
-    return [known for known in map(numbers, load("cuda")["capabilities"]) if compiles_for(cuda, known)]
+@cache
+def capabilities_of(cuda: Numbers) -> tuple[Numbers, ...]:
+    return tuple(known for known in map(numbers, load("cuda")["capabilities"]) if compiles_for(cuda, known))
 
 
 def newest_gcc(cuda: Numbers) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from functools import cache
 
 from packaging import tags
 from packaging.specifiers import SpecifierSet
@@ -18,6 +19,7 @@ _HIGHEST_PATCH = 30
 _LEGACY_MANYLINUX = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
 
+@cache
 def python_range(text: str | None) -> SpecifierSet:
     """`3.8` means any 3.8.x."""
     if text and text[0].isdigit():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ def load(name: str) -> dict[str, Any]:
     return tomli.loads((Path(__file__).parent / "data" / f"{name}.toml").read_text(encoding="utf-8"))
 
 
+@lru_cache(maxsize=4096)
 def numbers(version: str) -> Numbers:
     return tuple(int(part) for part in re.findall(r"\d+", version))
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -117,6 +119,12 @@ def default_address(from_manifest: str | None = None) -> str:
 
 
 def library_default() -> str:
+    """The address that distlib starts with. Reading it from the source spares an import as slow as a cached lock."""
+    with suppress(OSError):
+        spec = find_spec("distlib")
+        source = Path(spec.origin).with_name("locators.py").read_bytes() if spec and spec.origin else b""
+        if found := re.search(rb"\ndefault_locator = \w+\((?:\s*#.*)*\s*\w+\('(https://[\w./-]+)'", source):
+            return found[1].decode()
     from distlib.locators import default_locator
 
     return str(default_locator.locators[0].base_url)

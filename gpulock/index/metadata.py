@@ -10,12 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TypedDict
 
-from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from gpulock.index.legacy import lenient_requirement, repair_specifiers
-from gpulock.index.model import Metadata, UnusableMetadata
+from gpulock.index.model import Metadata, RequirementLines, UnusableMetadata
 from gpulock.manifest.requirements import without_credentials
 from gpulock.store.archives import DAMAGE
 
@@ -23,6 +22,12 @@ MAX_METADATA_BYTES = 16 << 20
 
 _DAMAGE = (*DAMAGE, OSError, RuntimeError, ValueError, OverflowError)
 _HEADER = re.compile(r"^([\w-]+):(.*(?:\n[ \t].*)*)", re.MULTILINE)
+_NAME = r"[A-Za-z0-9]+(?:[._-][A-Za-z0-9]+)*"
+_CLAUSE = r"(?:[<>]=?|[=!]=) ?[0-9]{1,9}(?:\.[0-9]{1,9})*"
+# Only lines that are sure to be valid.
+_PLAINLY_FOR_AN_EXTRA = re.compile(
+    rf"""{_NAME}(?:\[{_NAME}\])? ?(?:{_CLAUSE}(?:, ?{_CLAUSE})* ?)?; extra == (['"])(?P<extra>{_NAME})\1"""
+)
 
 
 class Fields(TypedDict):
@@ -74,7 +79,7 @@ def from_fields(fields: Fields) -> Metadata:
         requires=_requirements(fields["requires"], only_a_guess=fields["origin"] == "unknown"),
         extras=frozenset(map(canonicalize_name, fields["extras"])),
         requires_python=repair_specifiers(fields["requires_python"] or ""),
-        build_requires=_requirements(fields["build_requires"]),
+        build_requires=tuple(_requirements(fields["build_requires"])),
         origin=fields["origin"],
     )
 
@@ -115,11 +120,13 @@ def reading_archive() -> Iterator[None]:
         raise UnusableMetadata(f"it is not a readable archive ({error})") from error
 
 
-def _requirements(lines: Iterable[str], only_a_guess: bool = False) -> tuple[Requirement, ...]:
-    requirements = []
+def _requirements(lines: Iterable[str], only_a_guess: bool = False) -> RequirementLines:
+    valid: list[tuple[str | None, str]] = []
     for line in lines:
-        if requirement := lenient_requirement(line):
-            requirements.append(requirement)
+        if plain := _PLAINLY_FOR_AN_EXTRA.fullmatch(line):
+            valid.append((canonicalize_name(plain["extra"]), line))
+        elif lenient_requirement(line):
+            valid.append((None, line))
         elif not only_a_guess:
             raise UnusableMetadata(f"its metadata has the invalid requirement `{without_credentials(line)[:200]}`")
-    return tuple(requirements)
+    return RequirementLines(tuple(valid))

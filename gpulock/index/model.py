@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -12,6 +12,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from gpulock.errors import GpulockError
+from gpulock.index.legacy import lenient_requirement
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -79,16 +80,40 @@ class Listing(Sequence[IndexFile]):
 
 
 @dataclass(frozen=True)
+class RequirementLines(Sequence[Requirement]):
+    """Valid lines, parsed when first needed. Most lines of most packages serve an extra that nobody asks for."""
+
+    lines: tuple[tuple[str | None, str], ...]  # each with the extra that it is plainly limited to
+
+    def with_extras(self, extras: Collection[str | None]) -> Iterator[Requirement]:
+        needed = (line for extra, line in self.lines if extra is None or extra in extras)
+        return (requirement for requirement in map(lenient_requirement, needed) if requirement)
+
+    def __iter__(self) -> Iterator[Requirement]:
+        return self.with_extras({extra for extra, _ in self.lines})
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def __getitem__(self, position: Any) -> Any:
+        return [*self][position]
+
+
+@dataclass(frozen=True)
 class Metadata:
     name: str
     version: Version | None  # None only for a source whose version is dynamic
-    requires: tuple[Requirement, ...] = ()  # with their markers, `extra == ...` included
+    requires: Sequence[Requirement] = ()  # with their markers, `extra == ...` included
     extras: frozenset[str] = frozenset()  # normalised
     requires_python: str | None = None
     build_requires: tuple[Requirement, ...] = ()  # of a source: [build-system], or the default, plus setup_requires
     # "wheel", "static" or "egg-info"; "backend" after running one; "unknown" for a source that only its backend
     # can answer for, whose `requires` then holds at best a guess
     origin: str = "wheel"
+
+    def may_require(self, extras: Collection[str]) -> Iterable[Requirement]:
+        """At least those of `requires` that can apply with these normalised extras."""
+        return self.requires.with_extras(extras) if isinstance(self.requires, RequirementLines) else self.requires
 
 
 class IndexUnreachable(GpulockError):

@@ -16,6 +16,8 @@ from gpulock.manifest.model import DEFAULT_INDEX
 
 _HEADER = "# Written by `gpulock lock`. Commit it; don't edit it.\n"
 _WIDTH = 120
+_BARE_KEY = re.compile(r"[A-Za-z0-9_-]+")
+_PLAIN_TEXT = re.compile(r"[A-Za-z0-9_.+-]*")
 
 
 def write_lock(lock: Lock, path: Path) -> None:
@@ -118,10 +120,12 @@ def _line(key: str, value: Any) -> str:
 
 
 def _key(key: str) -> str:
-    return key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else _value(key)
+    return key if _BARE_KEY.fullmatch(key) else _value(key)
 
 
 def _value(value: Any) -> str:
+    if isinstance(value, str) and _PLAIN_TEXT.fullmatch(value):
+        return f'"{value}"'
     if isinstance(value, Mapping):
         return "{ " + ", ".join(f"{_key(key)} = {_value(item)}" for key, item in value.items()) + " }"
     if isinstance(value, list | tuple):

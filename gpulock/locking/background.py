@@ -17,7 +17,8 @@ class Background:
             threading.Thread(target=self._work, daemon=True).start()
 
     def submit(self, work: Callable[[], object]) -> None:
-        self._queue.put(work)
+        if self._threads:
+            self._queue.put(work)
 
     def stop(self) -> None:
         self._stopped = True

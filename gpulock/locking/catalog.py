@@ -34,7 +34,7 @@ class Sources:
         self.manifest = manifest
         self.indexes = indexes
         self.vendor_addresses: dict[str, str] = {}
-        self.background = Background(_THREADS)
+        self.background = Background(0 if indexes.offline else _THREADS)  # with no waiting, threads only compete
         self._ask_backend = ask_backend
         self._kept_sources = {
             each.name: each for target in kept.targets.values() for each in target.packages if each.source

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from gpulock.lockfile.model import Lock
 from gpulock.lockfile.write import format_lock
@@ -17,9 +18,11 @@ class LockOutcome:
     held_back: Mapping[str, Mapping[str, list[HeldBack]]]  # by solved target, then by package
     no_wheel: Mapping[str, Mapping[str, list[HeldBack]]]  # likewise, for what is compiled for want of one
 
-    @property
+    @cached_property
     def changed(self) -> bool:
-        return format_lock(self.lock) != format_lock(self.previous)
+        return self.lock.targets.keys() != self.previous.targets.keys() or format_lock(self.lock) != format_lock(
+            self.previous
+        )
 
 
 @dataclass(frozen=True)

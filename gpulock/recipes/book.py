@@ -17,7 +17,7 @@ BUNDLED_FOLDER = Path(__file__).parent / "data"
 
 @cache
 def bundled_recipes() -> tuple[Recipe, ...]:
-    return tuple(map(read_recipe, sorted(BUNDLED_FOLDER.glob("*.toml"))))
+    return tuple(read_recipe(path, is_tested=True) for path in sorted(BUNDLED_FOLDER.glob("*.toml")))
 
 
 class RecipeBook:

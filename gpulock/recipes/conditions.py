@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date
 from fnmatch import fnmatchcase
+from functools import cache
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
@@ -84,7 +85,18 @@ class Condition:
 
 
 def matches_any(globs: Iterable[str], text: str) -> bool:
-    return any(fnmatchcase(text, glob) for glob in globs)
+    whole, starts, others = _sorted_globs(tuple(globs))
+    return (
+        text in whole or text.startswith(starts) or (bool(others) and any(fnmatchcase(text, glob) for glob in others))
+    )
+
+
+@cache
+def _sorted_globs(globs: tuple[str, ...]) -> tuple[frozenset[str], tuple[str, ...], tuple[str, ...]]:
+    """Plain names, prefixes, and the few that need a pattern, which is slow to compile."""
+    simple = [glob for glob in globs if not {*glob.removesuffix("*")} & {*"*?["}]
+    starts = tuple(glob[:-1] for glob in simple if glob.endswith("*"))
+    return frozenset(simple), starts, tuple(glob for glob in globs if glob not in simple)
 
 
 def _globbed(globs: tuple[str, ...], text: str) -> bool:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 from packaging.utils import canonicalize_name
 
@@ -13,6 +14,8 @@ from gpulock.manifest.read import parse_name
 from gpulock.recipes.checks import Check, read_check, read_optional
 from gpulock.recipes.conditions import matches_any
 from gpulock.recipes.rules import Rule, read_rule
+
+T = TypeVar("T")
 
 RECIPE_KEYS = ("names", "extend", "imports", "cuda-library", "covers", "family", "vendor", "rule", "check", "optional")
 
@@ -55,16 +58,33 @@ class Recipe:
     covers: str | None = None  # the newest release that the rules were checked against
     family: Family | None = None
     vendor: Vendor | None = None
-    rules: tuple[Rule, ...] = ()
-    checks: tuple[Check, ...] = ()
+    rules: Sequence[Rule] = ()
+    checks: Sequence[Check] = ()
     optional: tuple[str, ...] = ()  # globs for binaries that the package can do without
 
 
-def read_recipe(path: Path) -> Recipe:
+class _Later(Sequence[T]):
+    def __init__(self, read: Callable[[Table], T], rows: Sequence[Table]) -> None:
+        self._read, self._rows = read, rows
+        self._done: dict[None, tuple[T, ...]] = {}  # setdefault gives two threads the same objects
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self._done.get(None) or self._done.setdefault(None, tuple(map(self._read, self._rows))))
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, position: Any) -> Any:
+        return [*self][position]
+
+
+def read_recipe(path: Path, *, is_tested: bool = False) -> Recipe:
+    """The rules and checks of a recipe that is known to be well formed are read only if its package comes up."""
     table = read_toml(path)
     table.allow_only(RECIPE_KEYS)
     name = canonicalize_name(path.stem)
     family = _read_family(name, table.table("family")) if "family" in table else None
+    rules, checks = _Later(read_rule, table.rows("rule")), _Later(read_check, table.rows("check"))
     return Recipe(
         name=name,
         names=table.texts("names") or (family.members if family else (name,)),
@@ -74,8 +94,8 @@ def read_recipe(path: Path) -> Recipe:
         covers=table.text("covers"),
         family=family,
         vendor=_read_vendor(table.table("vendor")) if "vendor" in table else None,
-        rules=tuple(map(read_rule, table.rows("rule"))),
-        checks=tuple(map(read_check, table.rows("check"))),
+        rules=rules if is_tested else tuple(rules),
+        checks=checks if is_tested else tuple(checks),
         optional=read_optional(table.table("optional")) if "optional" in table else (),
     )
 

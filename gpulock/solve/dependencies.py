@@ -90,7 +90,7 @@ class Dependencies:
         if (extra.base, extra.name) not in self._extras:
             base = self.inspect(extra.base)
             assert isinstance(base, Inspection), "an extra is chosen after its base"
-            declared = (each for each in base.metadata.requires if self.applies(each, extra.name))
+            declared = (each for each in base.metadata.may_require([extra.name]) if self.applies(each, extra.name))
             added = self.extra_rules(base, extra.name)
             wants = self._declared((each for each in declared if not self.applies(each)), (*base.rules, *added))
             self._extras[extra.base, extra.name] = (*wants, *self._ruled(added))
@@ -125,8 +125,9 @@ class Dependencies:
         extras = [extra for rule in rules for extra in rule.extras]
         if lacking := [extra for extra in extras if extra not in metadata.extras]:
             return Rejection("cpu-only", f"is CPU only: it lacks the extra `{lacking[0]}`")
-        declared = [each for each in metadata.requires if any(self.applies(each, extra) for extra in ("", *extras))]
-        if not subject.cuda and (implied := self._implied_cuda(declared, subject)):
+        possible = metadata.may_require(extras)
+        declared = [each for each in possible if any(self.applies(each, extra) for extra in ("", *extras))]
+        if not subject.cuda and (implied := self.implied_cuda(declared, subject)):
             subject = replace(subject, cuda=implied)
             rules = self.problem.book.rules(subject)
             if rejection := judge.rejection(subject, rules):
@@ -158,7 +159,7 @@ class Dependencies:
             for name in rule.build.against if rule.build else ():
                 yield from self.wants(Requirement(name), f"{subject.name} is compiled against it.")
 
-    def _implied_cuda(self, requirements: Iterable[Requirement], subject: Subject) -> Numbers:
+    def implied_cuda(self, requirements: Iterable[Requirement], subject: Subject) -> Numbers:
         """The CUDA version that requirements on CUDA's own libraries give away."""
         found: set[Numbers] = set()
         for requirement in requirements:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from resolvelib import BaseReporter, ResolutionTooDeep
 from resolvelib.resolvers.criterion import Criterion
@@ -70,6 +70,7 @@ class Search(Resolution[Want, Node, str]):
         self._optimistic_backjumping_ratio = 0.0
         self._trail: list[tuple[str, dict[str, Criterion[Want, Node] | None]]] = []
         self._jump_to: str | None = None
+        self._preferences: dict[str, tuple[Criterion[Want, Node], Any]] = {}
         self._hopeless: dict[DeadEnd, bool] = {}
         self.learned: dict[Node, list[tuple[frozenset[Node], Cause]]] = defaultdict(list)
 
@@ -94,6 +95,13 @@ class Search(Resolution[Want, Node, str]):
 
     def _is_current_pin_satisfying(self, name: str, criterion: Criterion[Want, Node]) -> bool:
         return name in self.state.mapping
+
+    def _get_preference(self, name: str) -> Any:
+        """Asked of every open name in every round, so it is kept while the name's demands and delay stay."""
+        criterion, known = self.state.criteria[name], self._preferences.get(name)
+        if known is None or known[0] is not criterion:
+            known = self._preferences[name] = (criterion, super()._get_preference(name))
+        return known[1]
 
     def _add_to_criteria(self, criteria: Criteria, requirement: Want, parent: Node | None) -> None:
         key = requirement.key
@@ -126,6 +134,7 @@ class Search(Resolution[Want, Node, str]):
                     self.learned[node].append(lesson)
                     if isinstance(clash := failure.cause, Clash) and self._provider.postpone(clash.chosen, node):
                         self._jump_to = clash.chosen.key
+                        self._preferences.clear()
                         return [criterion]
             failures.append((node, *lesson))
             self._provider.look_ahead(name, list(criterion.iter_requirement()), len(failures))

@@ -178,6 +178,19 @@ def test_a_repair_is_valid_and_leaves_valid_text_alone():
             assert SpecifierSet(text) == repaired, text
 
 
+def test_lines_that_are_left_unparsed_are_valid_and_limited_to_their_extra():
+    rng, skipped = random.Random(7), 0
+    for _ in range(3000):
+        line = rng.choice((b"a-b[c]>=1.0,<2; extra == 'X_y'", b'a ; extra == "x"', b"a!=1.2.3 ; extra == 'test'"))
+        with suppress(UnusableMetadata):
+            metadata = parse_metadata(b"Name: a\nVersion: 1\nRequires-Dist: " + damaged(rng, line), "wheel")
+            assert len([*metadata.requires]) == len(metadata.requires)
+            if metadata.requires and not [*metadata.may_require(["x-y"])]:
+                assert not any(metadata.requires[0].marker.evaluate({"extra": extra}) for extra in ("", "x-y"))
+                skipped += 1
+    assert skipped > 50
+
+
 def test_what_is_beyond_repair():
     assert parse_metadata(b"Name: a\nVersion: 1\nRequires-Python: any", "wheel").requires_python is None
     with pytest.raises(UnusableMetadata, match="invalid version `2004d`"):

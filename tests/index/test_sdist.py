@@ -53,7 +53,8 @@ def test_the_order_of_trust(read, files, origin, requires):
 
 
 def test_the_sections_of_requires_txt(read):
-    text = "six>=1.9.*\r\n# note\n\n[:python_version<'3' or os_name=='nt']\nold\n[Fast_GPU:os_name=='posix']\ncupy\n[none]\n"
+    text = "six>=1.9.*\r\n# note\n\n[:python_version<'3' or os_name=='nt']\nold\n"
+    text += "[Fast_GPU:os_name=='posix']\ncupy\n[none]\n"
     metadata = read({"My.Lib.egg-info/requires.txt": text})
     assert lines(metadata.requires) == [
         "six>=1.9",
