@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +17,7 @@ from gpulock.manifest.read import find_manifest, read_manifest
 from gpulock.progress import Reporter
 
 if TYPE_CHECKING:
+    from gpulock.check.findings import CheckOptions, Report
     from gpulock.locking.outcome import Explanation, LockOutcome
     from gpulock.sync.options import SyncOptions, SyncOutcome
 
@@ -86,6 +89,7 @@ class Project:
         self, options: SyncOptions | None = None, on_lock: Callable[[LockOutcome], object] | None = None
     ) -> SyncOutcome:
         """Make the environment what is locked for this machine. If it has to lock first, `on_lock` hears the result."""
+        from gpulock.check.quick import quick_check
         from gpulock.sync.options import SyncOptions
         from gpulock.sync.project import sync_project
 
@@ -97,4 +101,26 @@ class Project:
                 on_lock(outcome)
             return outcome.lock
 
-        return sync_project(self.manifest, options, relock, self.reporter)
+        return sync_project(self.manifest, options, relock, quick_check, self.reporter)
+
+    def check(self, options: CheckOptions | None = None, python: str | None = None) -> Report:
+        """Examine the synced environment; or that of `python`, as it would fare on the target. It changes nothing."""
+        from gpulock.check.findings import CheckOptions
+        from gpulock.check.foreign import check_python
+        from gpulock.check.locked import check_project
+
+        options = options or CheckOptions()
+        name = options.target or os.environ.get("GPULOCK_TARGET") or None
+        if python is not None:
+            declared = (self.manifest.targets.get(name) or self.locked_target(name).machine) if name else None
+            return check_python(python, replace(options, target=name), self.reporter, declared)
+        named = self.locked_target(name) if name else None
+        return check_project(self.manifest, self.read_lock(), named, options, self.reporter)
+
+
+def check_environment(python: str, options: CheckOptions | None = None, reporter: Reporter | None = None) -> Report:
+    """Examine an environment that any tool made, given its interpreter or its folder. It needs no manifest."""
+    from gpulock.check.findings import CheckOptions
+    from gpulock.check.foreign import check_python
+
+    return check_python(python, options or CheckOptions(), reporter or Reporter())

@@ -139,7 +139,7 @@ def _versions_needed(view: View, library: int) -> dict[int, list[int]]:
 
 def _versions_defined(view: View, version: int) -> list[int]:
     """String indexes from a chain of versions, each with its own name first."""
-    names = []
+    names: list[int] = []
     for _ in range(MOST_ENTRIES):
         first_name, to_next = view.integers("12xII", version)
         names += view.integers("I", version + first_name)

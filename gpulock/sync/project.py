@@ -16,7 +16,6 @@ from gpulock.lockfile.model import Lock
 from gpulock.lockfile.read import read_lock
 from gpulock.lockfile.staleness import stale_reasons
 from gpulock.manifest.model import Manifest
-from gpulock.probe.commands import ask
 from gpulock.probe.machine import probe_machine
 from gpulock.probe.modules import NoModuleSystem, load_modules
 from gpulock.progress import Reporter
@@ -28,16 +27,20 @@ from gpulock.sync.targets import Chooser, chosen_groups
 from gpulock.sync.watch import Observations, machine_fingerprint
 
 Relock = Callable[[bool], Lock]  # takes `add_this_machine`, as Project.lock does
+# Ends a sync that changed something. The second reporter is for what this machine lacks, which may have been said.
+QuickCheck = Callable[[Plan, Mapping[str, str], Reporter, Reporter], None]
 
 
-def sync_project(manifest: Manifest, options: SyncOptions, relock: Relock, reporter: Reporter) -> SyncOutcome:
+def sync_project(
+    manifest: Manifest, options: SyncOptions, relock: Relock, check: QuickCheck, reporter: Reporter
+) -> SyncOutcome:
     options = replace(options, target=options.target or os.environ.get("GPULOCK_TARGET") or None)
     if options.from_folder and not options.from_folder.is_dir():
         raise UsageError(f"--from {options.from_folder}: there is no such folder")
     machine = machine_fingerprint()
     chooser, observations = _current_lock(manifest, options, relock)
     while True:  # repeats only if another machine's sync took the folder first
-        if outcome := _Sync(chooser, options, reporter, machine, observations).run():
+        if outcome := _Sync(chooser, options, reporter, machine, observations).run(check):
             return outcome
 
 
@@ -81,7 +84,7 @@ class _Sync:
         sources = observe_sources(self._manifest.root, self._target.packages)
         self._observations = None if sources is None else seen + sources
 
-    def run(self) -> SyncOutcome | None:
+    def run(self, check: QuickCheck) -> SyncOutcome | None:
         check_ours(self._root)
         environment = self._observe()
         plan = self._plan()
@@ -91,7 +94,7 @@ class _Sync:
         if warning:
             self._reporter.warn(warning)
         if changing and not self._options.dry_run:
-            done = self._change(plan, _Covered(self._reporter) if warning else self._reporter)
+            done = self._change(plan, check, _Covered(self._reporter) if warning else self._reporter)
             return _outcome(done, warning) if done else None
         if self._options.exact and not self._options.dry_run:
             with suppress(OSError, GpulockError), held(self._root, self._reporter):  # the folder may be read-only
@@ -101,7 +104,7 @@ class _Sync:
     def _plan(self) -> Plan:
         return make_plan(self._target, self._root, self._groups, self._options, self._keys)
 
-    def _change(self, plan: Plan, machine_reporter: Reporter) -> Plan | None:
+    def _change(self, plan: Plan, check: QuickCheck, machine_reporter: Reporter) -> Plan | None:
         from gpulock.index.client import Indexes
         from gpulock.sync.apply import apply, prepare
         from gpulock.sync.supplier import Supplier
@@ -123,7 +126,7 @@ class _Sync:
                     apply(plan, supplier, manifest.root, reporter, machine_reporter)
                 self._stamp(plan, self._observe())
         if plan.changes_anything:
-            _quick_check(plan, supplier.environ, machine_reporter)
+            check(plan, supplier.environ, reporter, machine_reporter)
         return plan
 
     def _warning(self, changing: bool) -> str | None:
@@ -142,16 +145,6 @@ class _Sync:
     def _stamp(self, plan: Plan, environment: Observations) -> None:
         if self._observations is not None:
             write_stamp(plan, self._chooser, self._machine, self._observations + environment)
-
-
-def _quick_check(plan: Plan, environ: Mapping[str, str], reporter: Reporter) -> None:
-    """The end of every sync that changed something: checks that take a moment, and only warn.
-
-    The GPU and driver were compared with the lock before it began, and missing libraries were reported as it ran.
-    """
-    started = ask([plan.layout.python, "-IBc", "pass"], environ)
-    if not started.ok:
-        reporter.warn(f"{plan.layout.python} does not start: {' '.join(started.err.splitlines()[-1:])}")
 
 
 def _outcome(plan: Plan, warning: str | None) -> SyncOutcome:

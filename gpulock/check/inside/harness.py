@@ -1,0 +1,91 @@
+"""Runs one check: `harness.py RESULTS cpu|gpu SCRIPT`, or `harness.py RESULTS import MODULE...`.
+
+It writes its progress into the folder RESULTS before each step, so that a crash or a hang can be placed.
+"""
+
+import sys
+
+if sys.path and __file__.startswith(sys.path[0]):
+    del sys.path[0]
+
+import importlib
+import json
+import os
+import runpy
+import traceback
+from typing import Any, Dict, List
+
+TOLERANCE = 0.01  # of the largest value; recent GPUs multiply with a 10-bit mantissa by default
+
+
+class Progress:
+    def __init__(self, folder: str) -> None:
+        self._path = os.path.join(folder, f"{os.getpid()}.json")
+        self.facts: Dict[str, Any] = {"done": []}
+
+    def note(self, **facts: object) -> None:
+        self.facts.update(facts)
+        with open(self._path + ".new", "w") as file:
+            json.dump(self.facts, file)
+        os.replace(self._path + ".new", self._path)
+
+
+def run_script(script: str, with_gpu: bool, progress: Progress) -> None:
+    functions = runpy.run_path(script, run_name="gpulock_check")
+    progress.note(has_gpu="gpu" in functions)
+    expected = None
+    for step in ("main", "reference", "cpu", "gpu"):
+        if step not in functions or (step == "gpu" and not with_gpu):
+            continue
+        progress.note(step=step)
+        result = functions[step]()
+        if step == "main":
+            progress.note(said=str(result or ""))
+        elif result is not None:
+            values = [float(value) for value in result]
+            expected = values if expected is None else expected
+            compare(values, expected)
+        progress.facts["done"].append(step)
+
+
+def compare(values: List[float], expected: List[float]) -> None:
+    if len(values) != len(expected):
+        raise ArithmeticError(f"it computed {len(values)} numbers instead of {len(expected)}")
+    allowed = TOLERANCE * max(map(abs, expected), default=0)
+    for index, value in enumerate(values):
+        if not abs(value - expected[index]) <= allowed:  # written so that NaN fails
+            raise ArithmeticError(f"it computed {value:.6g} where {expected[index]:.6g} is right")
+
+
+def causes(error: BaseException) -> List[str]:
+    """The error and those behind it, which frameworks often replace with something vaguer."""
+    chain = [error]
+    while len(chain) < 8:
+        last = chain[-1]
+        behind = last.__cause__ or (None if last.__suppress_context__ else last.__context__)
+        if behind is None:
+            break
+        chain.append(behind)
+    return [f"{type(each).__name__}: {each}" for each in chain]
+
+
+def main(results: str, mode: str, *subjects: str) -> None:
+    progress = Progress(results)
+    progress.note(step="import")
+    sys.argv[:] = subjects[:1]  # some frameworks parse it at import
+    try:
+        if mode == "import":
+            for module in subjects:
+                importlib.import_module(module)
+        else:
+            run_script(subjects[0], mode == "gpu", progress)
+    except BaseException as error:
+        progress.note(causes=causes(error), traceback=traceback.format_exc())
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)  # an orderly exit would wait in MPI_Finalize for ranks that wait for this one
+    progress.note(step="exit")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,244 @@
+"""Libraries that the loader would not find, or would find in the wrong version or the wrong place."""
+
+from __future__ import annotations
+
+import filecmp
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gpulock.binaries.libraries import library_of
+from gpulock.check.findings import Finding, Status, listing
+from gpulock.check.inventory import Installed
+from gpulock.check.loader import Link, Loader
+from gpulock.hardware.tables import at_least, numbers
+from gpulock.native.libraries import Library
+from gpulock.progress import count
+
+DRIVER_LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1", "nvcuda.dll")
+_SEVERITY = [Status.NOTE, Status.UNVERIFIED, Status.WARNING, Status.FAILED]
+_EXTENSION = re.compile(r"(?!lib)\w+\.so|\w+\.(cpython-|abi3|pypy)[\w-]*\.so")
+
+
+@dataclass(frozen=True)
+class Expectations:
+    """What is known beyond the files themselves."""
+
+    remedy: str  # for a library that the environment should hold
+    is_optional: Callable[[Installed, str], bool]
+    loads: Mapping[str, Collection[str]] = field(default_factory=dict)  # logical libraries, by package
+    from_machine: Callable[[str], bool] = lambda _library: False  # whether the lock leaves a library to the machine
+    machine_status: Status = Status.FAILED  # for lacking one of those
+    machine_remedy: str = ""
+
+
+@dataclass(frozen=True)
+class _Fault:
+    package: Installed
+    link: Link
+    status: Status
+    version: str | None = None  # the symbol version that the library lacks; None if there is no library
+
+
+class Libraries:
+    """A package is loaded through its extension modules, or else its largest library. Others are plugins."""
+
+    def __init__(self, loader: Loader, packages: Sequence[Installed], expected: Expectations) -> None:
+        self._loader, self._packages, self._expected = loader, packages, expected
+        self._links: list[Link] = []
+        self._faults = [fault for package in packages for fault in self._examine(package)]
+
+    @property
+    def excused(self) -> set[str]:
+        """The libraries whose absence here proves nothing."""
+        return {fault.link.soname for fault in self._faults if fault.status is Status.UNVERIFIED}
+
+    def missing(self) -> Iterator[Finding]:
+        """One finding for each group of libraries that the same packages need."""
+        by_soname: dict[str, list[_Fault]] = defaultdict(list)
+        for fault in (fault for fault in self._faults if not fault.version):
+            by_soname[fault.link.soname].append(fault)
+        groups: dict[tuple[Status, tuple[Installed, ...], str], list[_Fault]] = defaultdict(list)
+        for soname, faults in sorted(by_soname.items()):
+            status, worst = _worst(faults)
+            groups[status, tuple({fault.package: None for fault in worst}), self._remedy(soname, worst)] += worst
+        for (status, packages, remedy), faults in groups.items():
+            sonames = list(dict.fromkeys(fault.link.soname for fault in faults))
+            who = f"an optional part of {listing(packages)}" if status is Status.NOTE else listing(packages)
+            message = f"{listing(sonames, 20)} {'is' if len(sonames) == 1 else 'are'} not found, for {who}"
+            details = tuple(f"{soname}: {_needers(faults, soname)}" for soname in sonames)
+            yield Finding(status, "libraries.missing", message, remedy, _names(packages), details)
+
+    def never_linked(self, also_in: Sequence[Path] = ()) -> Iterator[Finding]:
+        """Libraries that a package is known to open by name, which no header shows."""
+        reported = {library_of(fault.link.soname) for fault in self._faults if fault.status is not Status.NOTE}
+        own = {*self._loader.held, *self._loader.preloaded}
+        present = set(map(library_of, own)) | reported
+        for package in self._packages:
+            libraries = map(Library.named, self._expected.loads.get(package.name, ()))
+            absent = [library for library in libraries if present.isdisjoint(library.stems)]
+            folders = [*also_in, *map(Path, self._loader.search_folders())] if absent else []
+            if absent := [library for library in absent if not library.find(folders)]:
+                on_machine = all(self._expected.from_machine(library.name) for library in absent)
+                status = self._expected.machine_status if on_machine else Status.FAILED
+                remedy = self._expected.machine_remedy if on_machine else self._expected.remedy
+                message = f"{package} opens {listing(absent, 20)} at run time, and the loader would find none"
+                yield Finding(status, "libraries.missing", message, remedy, (package.name,))
+
+    def too_old(self) -> Iterator[Finding]:
+        by_library: dict[str, list[_Fault]] = defaultdict(list)
+        for fault in (fault for fault in self._faults if fault.version):
+            by_library[fault.link.path or ""].append(fault)
+        for path, faults in by_library.items():
+            status, worst = _worst(faults)
+            fault = max(worst, key=lambda fault: numbers(fault.version or ""))
+            family = re.sub(r"[\d.]+$", "", fault.version or "")
+            elf = self._loader.read(path)
+            kin = [
+                each
+                for each in (elf.versions_defined if elf else ())
+                if re.fullmatch(rf"{re.escape(family)}[\d.]+", each)
+            ]
+            has = f"goes up to {max(kin, key=numbers)}" if kin else "lacks it"
+            packages = [each.package for each in worst]
+            message = f"{listing(packages)} needs {fault.version}, and {path} {has}"
+            if fault.link.by_variable:
+                remedy = f"take {os.path.dirname(path)} out of LD_LIBRARY_PATH"
+            elif family == "GLIBC_":
+                remedy = "lock with this machine's `glibc` in the target, and build sources on this machine"
+            else:
+                remedy = f"load a module with a newer {fault.link.soname}, or build the package on this machine"
+            details = (_needers(worst, fault.link.soname),)
+            yield Finding(status, "libraries.version", message, remedy, _names(packages), details)
+
+    def too_new_for(self, glibc: str, target: str) -> Iterator[Finding]:
+        """For another machine than this one, such as a compute node with an older system."""
+        for package in self._packages:
+            files = ((self._loader.read(path), path) for path in self._roots(package))
+            asked = [(version, path) for elf, path in files if elf and (version := elf.newest_version("GLIBC"))]
+            version, path = max(asked, key=lambda entry: numbers(entry[0]), default=(glibc, ""))
+            if not at_least(glibc, version):
+                message = f"{package} needs GLIBC_{version}, and target `{target}` has glibc {glibc}"
+                remedy = f"sync on that machine, or correct `glibc` under [targets.{target}]"
+                details = (f"needed by {package.shown(path)}",)
+                yield Finding(Status.WARNING, "libraries.version", message, remedy, (package.name,), details)
+
+    def shadowed(self, is_cuda: Callable[[str], bool], status: Status) -> Iterator[Finding]:
+        """CUDA libraries of the environment that LD_LIBRARY_PATH replaces. One that no header names only may be."""
+        loader = self._loader
+        linked = {link.soname for link in self._links}
+        replaced = {link.soname for link in self._links if link.by_variable}
+        groups: dict[tuple[str, bool], list[str]] = defaultdict(list)
+        for soname, own in sorted(loader.held.items()):
+            other = loader.first_in(loader.variable_folders, soname)
+            at_risk = soname in replaced or not (soname in linked or soname in loader.preloaded)
+            if other and at_risk and is_cuda(own) and not _same(own, other):
+                groups[os.path.dirname(other), soname in replaced].append(soname)
+        for (folder, is_sure), sonames in groups.items():
+            if is_sure or (folder, True) not in groups:
+                verb = "would" if is_sure else "may"
+                message = f"LD_LIBRARY_PATH has {folder}, whose {listing(sonames)} {verb} replace the environment's own"
+                remedy = "take that folder out of LD_LIBRARY_PATH, or unload the module that adds it"
+                yield Finding(status if is_sure else Status.WARNING, "libraries.shadowed", message, remedy)
+
+    def unreadable(self) -> Iterator[Finding]:
+        for package in self._packages:
+            odd = [path for path in package.libraries if ".so" in path and not self._loader.read(path)]
+            if odd := [package.shown(path) for path in odd if _is_64_bit_elf(path)]:
+                message = f"{package} has {count(len(odd), 'file')} that can't be read as a library: {listing(odd, 3)}"
+                remedy = "`--hashes` tells whether they were damaged"
+                yield Finding(Status.UNVERIFIED, "libraries.unknown", message, remedy, (package.name,))
+
+    def _roots(self, package: Installed) -> list[str]:
+        files = [path for path in package.libraries if self._loader.is_native(path)]
+        modules = [path for path in files if _EXTENSION.fullmatch(os.path.basename(path))]
+        tagged = [path for path in modules if os.path.basename(path).count(".") > 1]
+        return tagged or modules or sorted(files, key=os.path.getsize)[-1:]
+
+    def _examine(self, package: Installed) -> Iterator[_Fault]:
+        closures = {path: self._loader.closure(path) for path in package.libraries if self._loader.is_native(path)}
+        links = {link: None for closure in closures.values() for link in closure}
+        self._links += links
+        broken = {link: versions for link in links if (versions := self._shortfall(link))}
+        if not broken:
+            return
+        roots = [path for path in self._roots(package) if not self._expected.is_optional(package, path)]
+        stopped = [path for path in roots if not broken.keys().isdisjoint(closures[path])]
+        fatal = {link for path in stopped for link in closures[path]}
+        loads = {stem for name in self._expected.loads.get(package.name, ()) for stem in Library.named(name).stems}
+        for link, versions in broken.items():
+            library = library_of(link.soname)
+            if link not in fatal and library not in loads:
+                status = Status.NOTE
+            elif not link.path and self._expected.from_machine(library):
+                status = self._expected.machine_status
+            else:
+                status = Status.FAILED if library in loads or stopped == roots else Status.WARNING
+            yield from (_Fault(package, link, status, version) for version in versions)
+
+    def _shortfall(self, link: Link) -> Sequence[str | None]:
+        """The symbol versions that the library lacks, or None for the library itself."""
+        if not link.path:
+            return [] if link.soname in DRIVER_LIBRARIES else [None]
+        needer, library = self._loader.read(link.needer), self._loader.read(link.path)
+        if not (needer and library and library.versions_defined):  # the loader only grumbles at one with no versions
+            return []
+        return [each for each in needer.versions_needed.get(link.soname, ()) if each not in library.versions_defined]
+
+    def _remedy(self, soname: str, faults: Sequence[_Fault]) -> str:
+        library, expected = library_of(soname), self._expected
+        loads = (name for fault in faults for name in expected.loads.get(fault.package.name, ()))
+        if expected.from_machine(library):
+            return expected.machine_remedy
+        if Library.named(library.lower()).wheel or any(library in Library.named(name).stems for name in loads):
+            return expected.remedy
+        if any(os.path.basename(path) == soname for each in self._packages for path in each.libraries):
+            return expected.remedy
+        return "install the system package or load the module that has it; `apt-file search` or `dnf provides` names it"
+
+
+def driver_library(loader: Loader) -> Iterator[Finding]:
+    """For a machine with an NVIDIA GPU. NVML, which found the GPU, is another library than the one that drives it."""
+    soname = DRIVER_LIBRARIES[0]
+    if not (path := loader.find(soname)):
+        message = f"there is a GPU, but the driver's {soname} is not found"
+        remedy = "install the whole driver; give a container NVIDIA_DRIVER_CAPABILITIES=compute,utility"
+        yield Finding(Status.FAILED, "libraries.driver", message, remedy)
+    elif "stubs" in Path(os.path.realpath(path)).parts or "stubs" in Path(path).parts:
+        message = f"{path} is the toolkit's stub, which is only for linking, and it hides the driver"
+        yield Finding(Status.FAILED, "libraries.driver", message, f"take {os.path.dirname(path)} off the library path")
+
+
+def _worst(faults: Sequence[_Fault]) -> tuple[Status, list[_Fault]]:
+    status = max((fault.status for fault in faults), key=_SEVERITY.index)
+    return status, [fault for fault in faults if fault.status is status]
+
+
+def _needers(faults: Iterable[_Fault], soname: str) -> str:
+    files = (os.path.basename(fault.link.needer) for fault in faults if fault.link.soname == soname)
+    return f"needed by {listing(files, 3)}"
+
+
+def _names(packages: Iterable[Installed]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(package.name for package in packages))
+
+
+def _same(first: str, second: str) -> bool:
+    try:
+        return os.path.samefile(first, second) or filecmp.cmp(first, second, shallow=False)
+    except OSError:
+        return False
+
+
+def _is_64_bit_elf(path: str) -> bool:
+    """As opposed to a linker script, or a library for a phone."""
+    try:
+        if not os.path.isfile(path):
+            return False
+        with open(path, "rb") as file:
+            return file.read(6) == b"\x7fELF\x02\x01"
+    except OSError:
+        return False

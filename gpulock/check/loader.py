@@ -1,0 +1,143 @@
+"""Where glibc's loader would find each library, worked out from headers alone."""
+
+from __future__ import annotations
+
+import ast
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from gpulock.binaries.elf import Elf, read_elf
+from gpulock.check.inventory import Installed, Interpreter
+from gpulock.native import runtime
+from gpulock.probe.commands import ask, text_of
+
+_DEFAULT_FOLDERS = ("/lib64", "/usr/lib64", "/lib/*-linux-gnu", "/usr/lib/*-linux-gnu", "/lib", "/usr/lib")
+
+
+@dataclass(frozen=True)
+class Link:
+    """One file's need of one library."""
+
+    needer: str
+    soname: str
+    path: str | None  # None if it is not found
+    by_variable: bool = False  # LD_LIBRARY_PATH supplied it
+
+
+class Loader:
+    def __init__(self, interpreter: Interpreter, installed: Sequence[Installed], environ: Mapping[str, str]) -> None:
+        self._interpreter, self._environ = interpreter, environ
+        self._files: dict[str, Elf | None] = {}
+        self._links: dict[str, list[Link]] = {}
+        self.variable_folders = [each for each in re.split("[:;]", environ.get("LD_LIBRARY_PATH", "")) if each]
+        own = self.read(os.path.realpath(interpreter.path))
+        self._processor = own.processor if own else None
+        self._from_python = _run_path(os.path.realpath(interpreter.path), own) if own and own.has_old_run_path else []
+        self._in_process = self._by_soname(interpreter.loaded)
+        self.preloaded = self._by_soname(path for site in {each.site for each in installed} for path in _hooked(site))
+        supplied = glob.glob(f"{glob.escape(str(interpreter.prefix / runtime.FOLDER))}/lib/*.so*")
+        self.held: dict[str, str] = {}
+        for path in (*(path for package in installed for path in package.libraries), *supplied):
+            if os.path.exists(path):
+                self.held.setdefault(os.path.basename(path), path)
+
+    def read(self, path: str) -> Elf | None:
+        if path not in self._files:
+            self._files[path] = read_elf(Path(path))
+        return self._files[path]
+
+    def is_native(self, path: str) -> bool:
+        """Whether it is a library for this processor. Some wheels hold other platforms' too."""
+        elf = self.read(path)
+        return elf is not None and self._processor in (None, elf.processor)
+
+    def closure(self, root: str) -> list[Link]:
+        """Every need that loading this file brings with it."""
+        links: list[Link] = []
+        seen = {root}
+        queue = [(root, self._from_python)]
+        for path, inherited in queue:
+            elf = self.read(path)
+            folders = [*_run_path(path, elf), *inherited] if elf and elf.has_old_run_path else inherited
+            if path not in self._links:
+                self._links[path] = [self._resolve(path, soname, elf, folders) for soname in elf.needed] if elf else []
+            links += self._links[path]
+            for found in {link.path: None for link in self._links[path]}:
+                if found and found not in seen:
+                    seen.add(found)
+                    queue.append((found, folders))
+        return links
+
+    def find(self, soname: str) -> str | None:
+        """As for a library that is opened by name."""
+        return self._resolve("", soname, None, self._from_python).path
+
+    def search_folders(self) -> list[str]:
+        system = [os.path.dirname(path) for paths in self._cached.values() for path in paths]
+        return list(dict.fromkeys([*self._from_python, *self.variable_folders, *system, *self._default_folders]))
+
+    def first_in(self, folders: Iterable[str], soname: str) -> str | None:
+        return self._first(os.path.join(folder, soname) for folder in folders)
+
+    def _resolve(self, needer: str, soname: str, elf: Elf | None, old_run_path: Sequence[str]) -> Link:
+        new_run_path = _run_path(needer, elf) if elf and not elf.has_old_run_path else []
+        if "/" in soname:
+            return Link(needer, soname, self._first([_expand(soname, needer)]))
+        early = self._in_process.get(soname) or self.preloaded.get(soname)
+        if early := early or self.first_in([] if new_run_path else old_run_path, soname):
+            return Link(needer, soname, early)
+        if by_variable := self.first_in(self.variable_folders, soname):
+            return Link(needer, soname, by_variable, by_variable=True)
+        # A library that the environment holds counts as found: packages load those themselves, by path, beforehand.
+        found = self.first_in(new_run_path, soname) or self._first([self.held.get(soname)])
+        found = found or self.first_in(self._default_folders, soname) or self._first(self._cached.get(soname, ()))
+        return Link(needer, soname, found or self._held_by_soname.get(soname))
+
+    def _first(self, paths: Iterable[str | None]) -> str | None:
+        return next((os.path.normpath(path) for path in paths if path and self.is_native(os.path.normpath(path))), None)
+
+    def _by_soname(self, paths: Iterable[str]) -> dict[str, str]:
+        return {elf.soname: path for path in paths if (elf := self.read(path)) and elf.soname}
+
+    @cached_property
+    def _held_by_soname(self) -> dict[str, str]:
+        return self._by_soname(self.held.values())
+
+    @cached_property
+    def _default_folders(self) -> list[str]:
+        """First that of the C library in use, which under Nix or a Gentoo prefix is none of the usual ones."""
+        own = [os.path.dirname(self._in_process["libc.so.6"])] if "libc.so.6" in self._in_process else []
+        return [*own, *(folder for pattern in _DEFAULT_FOLDERS for folder in glob.glob(pattern))]
+
+    @cached_property
+    def _cached(self) -> dict[str, list[str]]:
+        cached: dict[str, list[str]] = {}
+        listing = ask(["/sbin/ldconfig", "-p"], self._environ).out
+        for soname, path in re.findall(r"^\s+(\S+) \(.*\) => (.+)$", listing, re.MULTILINE):
+            cached.setdefault(soname, []).append(path)
+        return cached
+
+
+def _run_path(path: str, elf: Elf) -> list[str]:
+    return [_expand(folder, path) for folder in elf.run_path]
+
+
+def _expand(text: str, needer: str) -> str:
+    return text.replace("${ORIGIN}", "$ORIGIN").replace("$ORIGIN", os.path.dirname(needer))
+
+
+def _hooked(site: str) -> Iterator[str]:
+    """The libraries that the start-up hook loads, from its own table."""
+    source = text_of(Path(site, f"{runtime.HOOK}.py")) if os.path.exists(f"{site}/{runtime.HOOK}.pth") else ""
+    table = re.search(r"^LIBRARIES = (\{.*?\})(  #.*?)?$", source, re.MULTILINE | re.DOTALL)
+    try:
+        patterns = [each for patterns in ast.literal_eval(table[1]).values() for each in patterns] if table else []
+    except (SyntaxError, ValueError):
+        return
+    for pattern in dict.fromkeys(patterns):
+        yield from map(os.path.normpath, sorted(glob.glob(os.path.join(glob.escape(site), pattern))))

@@ -1,0 +1,157 @@
+"""Checking a project's own environment against its lock. Nothing is installed, and no request is made."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+
+from gpulock.check import machine, packages
+from gpulock.check.examination import Examination
+from gpulock.check.expectations import locked_expectations
+from gpulock.check.findings import CheckOptions, Finding, Report, Status, or_else
+from gpulock.check.inventory import Installed, Interpreter, describe_interpreter, installed_in
+from gpulock.check.knowledge import as_locked, is_optional
+from gpulock.check.overlaps import overlaps
+from gpulock.check.processes import run_limited
+from gpulock.check.verdicts import judge_command
+from gpulock.environment.folder import State, read_state
+from gpulock.environment.launch import activated
+from gpulock.environment.layout import Layout
+from gpulock.environment.transaction import JOURNAL
+from gpulock.errors import GpulockError
+from gpulock.lockfile.model import RUNTIME, Lock, LockedTarget
+from gpulock.lockfile.staleness import stale_reasons
+from gpulock.manifest.model import Manifest
+from gpulock.native import runtime
+from gpulock.probe.machine import probe_machine
+from gpulock.probe.modules import load_modules
+from gpulock.progress import Reporter, count
+from gpulock.recipes.book import RecipeBook
+from gpulock.sync.plan import Keys
+from gpulock.sync.targets import Chooser, first_folder
+
+_OWN_TEST_SECONDS = 3600
+
+
+def check_project(
+    manifest: Manifest, lock: Lock, named: LockedTarget | None, options: CheckOptions, reporter: Reporter
+) -> Report:
+    chooser = Chooser(manifest, lock, probe_machine())
+    target = named or _target_in_use(chooser)
+    check = _Check(chooser, target, options, reporter)
+    return Report(check.layout.root, list(check.findings()), target.name)
+
+
+def _target_in_use(chooser: Chooser) -> LockedTarget:
+    """The one that `run` would take. If that was never synced, the one that was: it may have stopped fitting."""
+    targets, state = chooser.lock.targets, read_state(first_folder(chooser.manifest))
+    resident = targets.get(state.target) if state else None
+    try:
+        chosen = chooser.choose(None).target
+    except GpulockError:
+        if fallback := resident or (next(iter(targets.values())) if len(targets) == 1 else None):
+            return fallback
+        raise
+    synced = read_state(chooser.folder(chosen.name))
+    return chosen if synced and synced.target == chosen.name else resident or chosen
+
+
+class _Check:
+    def __init__(self, chooser: Chooser, target: LockedTarget, options: CheckOptions, reporter: Reporter) -> None:
+        self._manifest, self._lock, self._probe = chooser.manifest, chooser.lock, chooser.probe
+        self._target, self._options, self._reporter = target, options, reporter
+        self._book = RecipeBook.for_manifest(self._manifest)
+        self._lacking = machine.lacking_status(target, self._probe.machine)
+        self._sync = f"gpulock sync --target {target.name}"
+        with suppress(GpulockError):
+            self._sync = "gpulock sync" if chooser.choose(None).target is target else self._sync
+        self.layout = Layout(chooser.folder(target.name), target.python)
+
+    def findings(self) -> Iterator[Finding]:
+        target, root, environ = self._target, self.layout.root, dict(os.environ)
+        try:
+            environ = load_modules(target.machine.modules, environ)
+        except GpulockError as error:
+            remedy = next(iter(error.hints), None)
+            yield Finding(self._lacking, "machine.modules", error.message, remedy, details=error.details)
+        yield from machine.against_lock(target, self._probe, environ, self._options.require_gpu)
+        if reasons := stale_reasons(self._manifest, self._lock, target.name):
+            message = "gpulock.lock is out of date"
+            yield Finding(Status.FAILED, "packages.stale", message, f"run `{self._sync}`", details=tuple(reasons))
+        if target.machine.platform != self._probe.machine.platform:
+            return
+        state = read_state(root)
+        if state is None or (problem := self._not_synced(state)):
+            message = f"{root} {problem}" if state else f"target `{target.name}` has not been synced into {root}"
+            yield Finding(Status.FAILED, "packages.not-synced", message, f"run `{self._sync}`")
+            return
+        environ = activated(str(root), environ)
+        try:
+            interpreter = describe_interpreter(self.layout.python, environ)
+        except GpulockError as error:
+            yield Finding(Status.FAILED, "packages.python", error.message, f"run `{self._sync} --reinstall`")
+            return
+        installed = installed_in(self.layout.site_packages)
+        yield from self._packages(installed, interpreter, state, environ)
+        yield from self._examination(installed, interpreter, environ).run(self._reporter)
+        for command in self._manifest.tests if self._options.tests else ():
+            limit = self._options.timeout or _OWN_TEST_SECONDS
+            with self._reporter.task(f"Running `{command}`"):
+                ending = run_limited(command, self._manifest.root, environ, limit, threading.Event())
+            yield judge_command(command, ending)
+
+    def _not_synced(self, state: State) -> str | None:
+        root = self.layout.root
+        if state.target != self._target.name:
+            return f"holds target `{state.target}`, not `{self._target.name}`"
+        if state.minor_version != self._target.python:
+            return f"has Python {state.minor_version}, and {self._target.python} is locked"
+        if (root / JOURNAL).exists():
+            return "is being synced, or its last sync was interrupted"
+        if not (os.path.exists(state.root) and os.path.samefile(state.root, root)):
+            return f"was made as {state.root}, which its scripts still name"
+        return None
+
+    def _packages(
+        self, installed: Sequence[Installed], interpreter: Interpreter, state: State, environ: Mapping[str, str]
+    ) -> list[Finding]:
+        locked, keys = self._target.selected(state.groups), Keys(self._manifest.root, self._target)
+        with_hashes, repair = self._options.hashes, f"run `{self._sync} --reinstall`"
+        if with_hashes:
+            self._reporter.info(f"Hashing {count(sum(len(each.files) for each in installed), 'file')}")
+        findings = [
+            *packages.against_lock(installed, locked, {each.name: keys.of(each) for each in locked}, self._sync),
+            *packages.damaged_files(installed, with_hashes, repair),
+            *packages.hidden_modules(installed, interpreter, environ.get("PYTHONPATH", "")),
+            *overlaps(installed, self._book, f"leave one of them out of the manifest, and run `{self._sync}`"),
+        ]
+        parts = [self.layout.site_packages / f"{runtime.HOOK}{ending}" for ending in (".py", ".pth")]
+        parts += [self.layout.root / runtime.FOLDER] if RUNTIME in self._target.native else []
+        for path in (path for path in parts if state.runtime and not path.exists()):
+            message = f"{path} is gone, so packages won't find their native libraries"
+            findings.append(Finding(Status.FAILED, "files.missing", message, repair))
+        files = "every file has its hash" if with_hashes else "no file is missing"
+        fine = f"{count(len(locked), 'package')} as locked, on Python {interpreter.version}; {files}"
+        return or_else(findings, Finding(Status.OK, "packages.locked", fine))
+
+    def _examination(
+        self, installed: Sequence[Installed], interpreter: Interpreter, environ: Mapping[str, str]
+    ) -> Examination:
+        target, here = self._target, self._probe.machine
+        return Examination(
+            interpreter=interpreter,
+            environ=environ,
+            known=as_locked(installed, target, self._manifest, self._book),
+            direct=target.direct,
+            here=here,
+            meant_for=target.machine if target.machine.gpus and not here.gpus else here,
+            target=target.name,
+            expected=locked_expectations(target, partial(is_optional, self._book), self._lacking, self._sync),
+            options=self._options,
+            shadowing=Status.FAILED,
+            code_remedy='lock another release, or build it for this GPU with `build = "source"` under [packages.NAME]',
+            trial_remedy=f"`-v` shows the traceback; if files were edited, run `{self._sync} --reinstall`",
+        )

@@ -1,0 +1,125 @@
+"""This machine against what a lock needs of it, or against what the recipes know of installed packages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from gpulock.check.findings import Finding, Status, listing, or_else
+from gpulock.check.knowledge import Known
+from gpulock.hardware import cuda as toolkits
+from gpulock.hardware.machine import Machine
+from gpulock.hardware.tables import at_least, dotted, numbers
+from gpulock.lockfile.model import LockedTarget
+from gpulock.probe.machine import Probe
+from gpulock.probe.system import find_mpi
+from gpulock.probe.toolkits import find_toolkit
+from gpulock.solve import fitness
+
+_ADD_TARGET = "lock for this machine: `gpulock target add NAME`, or `gpulock lock` if the manifest has no targets"
+
+
+def against_lock(target: LockedTarget, probe: Probe, environ: Mapping[str, str], require_gpu: bool) -> list[Finding]:
+    here = probe.machine
+    if target.machine.platform != here.platform:
+        message = f"target `{target.name}` is for {target.machine.platform}, and this machine is {here.platform}"
+        return [Finding(Status.FAILED, "machine.platform", message, _ADD_TARGET)]
+    needs = target.needs
+    unmet = needs.unmet_by_system(here)
+    findings = [
+        *(Finding(Status.FAILED, "machine.system", f"the lock {each}", _ADD_TARGET) for each in unmet),
+        *_gpus(target, probe, require_gpu),
+        *_own_software(target, environ, lacking_status(target, here)),
+    ]
+    floors = listing(f"{name} {need}" for name, need in (("glibc", needs.glibc), ("driver", needs.driver)) if need)
+    fits = f"{here} fits the lock" + (f", which needs {floors}" if floors else "")
+    return or_else(findings, Finding(Status.OK, "machine.fits", fits))
+
+
+def lacking_status(target: LockedTarget, here: Machine) -> Status:
+    """How bad it is to lack the machine's own software: nobody expects it on a login node, or in an image build."""
+    return Status.UNVERIFIED if target.needs.gpus and not here.gpus else Status.FAILED
+
+
+def no_gpu(probe: Probe, require_gpu: bool, wanted: str = "") -> Finding:
+    absent = f"no GPU can be used here: {probe.gpu_problem}" if probe.gpu_problem else "this machine has no GPU"
+    status = Status.FAILED if require_gpu else Status.WARNING if probe.gpu_problem else Status.UNVERIFIED
+    remedy = "check again on the machine that has the GPU; a job must ask its scheduler for one"
+    return Finding(status, "machine.no-gpu", wanted + absent, "see `nvidia-smi`" if probe.gpu_problem else remedy)
+
+
+def against_recipes(known: Sequence[Known], machine: Machine) -> list[Finding]:
+    """CUDA's own wheels are named only for a cause that no package above them has shown."""
+    causes: dict[tuple[str, str], list[tuple[Known, str]]] = {}
+    for each in (each for each in known if each.uses_gpu):
+        for code, remedy, problem in _shortfalls(each, machine):
+            causes.setdefault((code, remedy), []).append((each, problem))
+    findings = []
+    for (code, remedy), sufferers in causes.items():
+        first, problem = min(sufferers, key=lambda entry: (entry[0].is_cuda_library, -len(entry[0].package.files)))
+        names = tuple(each.name for each, _ in sufferers)
+        others = [each for each, _ in sufferers if each is not first and each.is_cuda_library == first.is_cuda_library]
+        message = f"{first} {problem}" + (f"; the same holds for {listing(others)}" if others else "")
+        findings.append(Finding(Status.FAILED, code, message, remedy, names))
+    return findings
+
+
+def _shortfalls(known: Known, machine: Machine) -> Iterator[tuple[str, str, str]]:
+    """The code, the remedy and the problem."""
+    subject, have = known.subject, machine.driver_version
+    if subject.cuda and machine.gpu_backend == "rocm":
+        yield "machine.gpu", "lock its ROCm build", f"is a CUDA build, and the GPU is {machine.gpus[0]}"
+        return
+    if fitness.is_rocm(subject, known.rules) and machine.gpu_backend == "cuda":
+        yield "machine.gpu", "lock its CUDA build", f"is a ROCm build, and the GPU is {machine.gpus[0]}"
+        return
+    for gpu in machine.gpus:
+        fit = fitness.gpu_fit(subject, known.rules, gpu)
+        if fit.problem:
+            yield "machine.gpu", f"lock it with gpulock, which picks the newest release that serves {gpu}", fit.problem
+        elif have and fit.driver and not at_least(have, fit.driver):
+            built = f"is built for CUDA {dotted(subject.cuda)}, which needs" if subject.cuda else "needs"
+            built = f"reaches {gpu} only through PTX, which needs" if fit.by_ptx else built
+            remedy = f"lock a build for CUDA {toolkits.cuda_of_driver(have)[0]}, or have the driver updated"
+            yield "machine.driver", remedy, f"{built} driver {fit.driver}, and the driver is {have}"
+
+
+def _gpus(target: LockedTarget, probe: Probe, require_gpu: bool) -> Iterator[Finding]:
+    here, needs = probe.machine, target.needs
+    if not needs.gpus:
+        status = Status.FAILED if require_gpu else Status.WARNING
+        if require_gpu or (here.gpus and target.backend == "cpu"):
+            unused = f", so {listing(here.gpus)} will not be used" if here.gpus else ""
+            message = f"nothing in target `{target.name}` uses a GPU{unused}"
+            yield Finding(status, "machine.cpu-target", message, f"use `--target` for another, or {_ADD_TARGET}")
+        return
+    if not here.gpus:
+        yield no_gpu(probe, require_gpu, f"target `{target.name}` is for {listing(target.machine.gpus)}, and ")
+        return
+    if unserved := [gpu for gpu in here.gpus if gpu.arch not in needs.gpus]:
+        message = f"the lock has no code for {listing(unserved)}; it is for {listing(target.machine.gpus)}"
+        hiding = ", or hide that GPU with CUDA_VISIBLE_DEVICES" if len(unserved) < len(here.gpus) else ""
+        yield Finding(Status.FAILED, "machine.gpu", message, _ADD_TARGET + hiding)
+    if needs.driver and (have := here.driver_version) and not at_least(have, needs.driver):
+        then = target.machine.driver_version
+        was = f"; it was locked for {then}" if then and numbers(then) > numbers(have) else ""
+        message = f"the lock needs driver {needs.driver}, and this machine has {have}{was}"
+        relock = f'set `driver = "{have}"` under [targets.{target.name}] and run `gpulock sync`'
+        remedy = (
+            f"have the driver updated, or {relock if target.declared else 'run `gpulock sync` to lock for this one'}"
+        )
+        yield Finding(Status.FAILED, "machine.driver", message, remedy)
+
+
+def _own_software(target: LockedTarget, environ: Mapping[str, str], status: Status) -> Iterator[Finding]:
+    needs, section = target.needs, f"[targets.{target.name}]"
+    if needs.toolkit and not find_toolkit(needs.toolkit, environ):
+        other = find_toolkit(None, environ)
+        found = f"it has CUDA {other.version} in {other.root}" if other else "none is found"
+        message = f"the lock uses the machine's own CUDA {needs.toolkit}, and {found}"
+        remedy = f"load its module or set CUDA_HOME; or take `toolkit` out of {section} to have one supplied"
+        yield Finding(status, "machine.toolkit", message, remedy)
+    wanted = needs.provides.get("mpi")
+    if wanted in ("openmpi", "mpich") and (mpi := find_mpi(environ)) not in (None, wanted):
+        message = f"the lock uses the machine's own {wanted}, and the mpiexec on PATH belongs to {mpi}"
+        remedy = f"add its module to `modules` under {section}, or correct `provides` there"
+        yield Finding(Status.FAILED, "machine.mpi", message, remedy)
