@@ -185,7 +185,8 @@ def _folder_metadata(project: str, folder: Path, source: Source) -> Metadata:
         metadata = from_fields(folder_fields(folder, project))
     except UnusableMetadata as error:
         hint = "if the package is in a folder below, add #subdirectory=FOLDER to its address"
-        raise UnusableMetadata(f"{where} can't be used for {project}: {error.message}", hints=[hint]) from error
+        hints = [] if (folder / "pyproject.toml").exists() else [hint]
+        raise UnusableMetadata(f"{where} can't be used for {project}: {error.message}", hints=hints) from error
     if metadata.name != project:
         raise OtherProject(f"{where} holds {metadata.name}, not {project}", metadata.name)
     return metadata

@@ -189,6 +189,8 @@ def _only_if(line: str, *conditions: str) -> str:
 def _pyproject(files: Files) -> dict[str, Any]:
     try:
         return tomli.loads(files.get("pyproject.toml", b"").decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise UnusableMetadata("its pyproject.toml is not saved as UTF-8, which build backends need") from error
     except (ValueError, RecursionError) as error:
         raise UnusableMetadata(f"its pyproject.toml is not valid TOML ({error})") from error
 
