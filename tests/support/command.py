@@ -30,6 +30,7 @@ class Gpulock:
         self.root = Path(root)
         self.cache = Path(cache)
         self.root.mkdir(parents=True, exist_ok=True)
+        self.python_command = [sys.executable]
         self.env = {"GPULOCK_CACHE_DIR": str(cache), "GPULOCK_INDEX_URL": index_url, "NO_COLOR": "1"}
 
     def __call__(self, *arguments, code=0, env=None, cwd=None, input="", timeout=300):
@@ -47,7 +48,7 @@ class Gpulock:
     def start(self, *arguments, env=None, cwd=None, **options):
         """The running process, for tests that race or kill it."""
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-        command = [sys.executable, "-m", "gpulock", *map(str, arguments)]
+        command = [*self.python_command, "-m", "gpulock", *map(str, arguments)]
         return subprocess.Popen(command, cwd=cwd or self.root, env=self.environment(env), encoding="utf-8", **options)
 
     def environment(self, changes=None):
