@@ -139,6 +139,10 @@ def _arrange_as_toolkit(prefix: Path) -> None:
     for library in sorted((prefix / "lib").iterdir()):
         if match := _VERSIONED_LIBRARY.fullmatch(library.name):
             _link(library, library.with_name(match[1]))  # the name that -l looks for
+    for target in prefix.glob("targets/*"):
+        if not (target / "include").exists():  # an nvcc from a wheel looks only here, once a conda package has made it
+            _link(prefix / "include", target / "include")
+            _link_entries(prefix / "lib", target / "lib")
     if (prefix / "lib64").is_dir() and not (prefix / "lib64").is_symlink():
         _link_entries(prefix / "lib", prefix / "lib64")
     _link(prefix / "lib", prefix / "lib64")

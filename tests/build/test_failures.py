@@ -21,6 +21,8 @@ def explain(folder, log):
         ("/usr/bin/ld: cannot find -lcudnn: No such file or directory", "libcudnn is missing", "LIBRARY_PATH"),
         ("error: command 'gcc' failed: No such file or directory", "no C or C++ compiler", "`modules`"),
         ("ModuleNotFoundError: No module named 'pkg_resources'", "setuptools 82", "setuptools<82"),
+        ("#error C++20 or later compatible compiler is required to use ATen.", "need C++20", "`constraints`"),
+        ("Command '['python', '-m', 'pip', 'wheel', '--quiet', 'six>=1']' returned non-zero", "six>=1", '["six>=1"]'),
         ("OSError: [Errno 122] Disk quota exceeded", "quota is full", "GPULOCK_CACHE_DIR"),
     ],
 )

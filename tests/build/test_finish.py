@@ -2,13 +2,15 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 from installer.sources import WheelFile
 
 from gpulock.binaries.elf import read_elf
 from gpulock.build.failures import BuildFailed
-from tests.support.binaries import CUBIN, PTX, fatbin_container, fatbin_entry, needs_elf, section_code
+from gpulock.lockfile.model import RUNTIME, NativeSet
+from tests.support.binaries import CUBIN, PTX, compile_library, fatbin_container, fatbin_entry, needs_elf, section_code
 
 pytestmark = needs_elf
 
@@ -39,6 +41,17 @@ def test_a_library_left_outside_the_wheel_is_bundled_and_found_with_the_cache_go
     assert read_elf(outer).run_path == ("$ORIGIN/../demo.libs", "$ORIGIN/../framework/lib", "/opt/site/lib")
     call = f"import ctypes; print(ctypes.CDLL({str(outer)!r}).outer())"
     assert subprocess.check_output([sys.executable, "-c", call], text=True) == "42\n"
+
+
+def test_a_promised_library_is_compiled_against_where_the_lock_supplies_it(workshop, tmp_path):
+    compile_library(tmp_path / RUNTIME / "lib/libcudnn.so.8")
+    (tmp_path / RUNTIME / "include").mkdir()
+    (tmp_path / RUNTIME / "include/cudnn.h").write_text("int answer(void);")
+    workshop.target.native[RUNTIME] = NativeSet(("cudnn",), ())
+    commands = "cc -shared -fPIC outer.c -lcudnn -o wheel/demo/outer.so"
+    wheel = compiled(workshop, commands, "#include <cudnn.h>\nint outer(void) { return answer(); }", links=("cudnn",))
+    with zipfile.ZipFile(wheel) as archive:
+        assert "libcudnn.so.8" in read_elf(Path(archive.extract("demo/outer.so", tmp_path))).needed
 
 
 def with_gpu_code(workshop, section, **build):

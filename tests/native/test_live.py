@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,39 +9,16 @@ import pytest
 
 from gpulock.binaries.elf import read_elf
 from gpulock.binaries.fatbin import read_fatbin
-from tests.support.binaries import compile_library, needs_elf
+from tests.support.bare import HEADER, hide_tools, run_with_stand_in_driver
+from tests.support.binaries import needs_elf
 
 pytestmark = needs_elf
-HEADER = 'exclude-newer = "2026-12-24"\nvendor-indexes = false\n'
 V100 = '[targets.gpu]\ngpu = "V100"\ndriver = "510.47.03"\n'
-SAXPY_RECIPE = """
-[[rule]]
-when = { kind = "source", backend = "cuda" }
-cuda = ["13", "12"]
-build = { env = { CUDAARCHS = "{gpus:XY}" }, gpu-code = true }
-why = "It compiles one kernel with nvcc."
-"""
 
 
 @pytest.fixture
 def bare(live_gpulock, tmp_path):
-    hidden = dict.fromkeys(("PYENV_ROOT", "CONDA_PREFIX", "CONDA_EXE", "MAMBA_ROOT_PREFIX", "UV_PYTHON_INSTALL_DIR"))
-    live_gpulock.env |= hidden | {"PATH": tmp_path / "nothing", "HOME": tmp_path / "home", "XDG_DATA_HOME": None}
-    return live_gpulock
-
-
-def run_with_stand_in_driver(project, code, libraries):
-    """Plain Python, with the cache gone and a libcuda.so.1 that has what `libraries` import and finds no GPU."""
-    shutil.rmtree(project.cache)
-    symbols = {b"cuInit", b"cuDriverGetVersion"}
-    for library in (project.root / ".venv").rglob(libraries) if libraries else ():
-        symbols.update(re.findall(rb"(?<=\0)cu[A-Z]\w+(?=\0)", library.read_bytes()))
-    functions = "".join(f"int {name.decode()}(void) {{ return 100; }}\n" for name in sorted(symbols))
-    driver = compile_library(project.root / "driver/libcuda.so.1", functions)
-    command = [project.root / ".venv/bin/python", "-c", code]
-    done = subprocess.run(command, env={"LD_LIBRARY_PATH": str(driver.parent)}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done
+    return hide_tools(live_gpulock, tmp_path)
 
 
 @pytest.mark.live
@@ -50,10 +26,10 @@ def run_with_stand_in_driver(project, code, libraries):
     ("gpu", "driver", "nvcc", "cubin"), [("V100", "575", 12, "7.0"), ("sm_120", "580", 13, "12.0")]
 )
 def test_a_supplied_toolchain_compiles_a_kernel(bare, gpu, driver, nvcc, cubin):
-    shutil.copytree(Path(__file__).parents[2] / "fixtures/sdists/saxpy", bare.root / "source")
-    bare.write("recipes/saxpy.toml", SAXPY_RECIPE)
+    shutil.make_archive(bare.root / "saxpy-1.0", "gztar", Path(__file__).parents[2] / "fixtures/sdists", "saxpy")
     target = f'[targets.gpu]\ngpu = "{gpu}"\ndriver = "{driver}"\npython = "3.{sys.version_info.minor}"'
-    bare.manifest(f'{HEADER}dependencies = ["saxpy @ ./source"]\nrecipes = ["recipes"]\n{target}')
+    settings = '[packages.saxpy]\nbackend = "cuda"\nbuild = "source"'
+    bare.manifest(f'{HEADER}dependencies = ["saxpy @ ./saxpy-1.0.tar.gz"]\n{target}\n{settings}')
     bare("sync", "--target", "gpu", timeout=900)
     shutil.rmtree(bare.cache)
     [library] = (bare.root / ".venv").rglob("_kernel*.so")
@@ -92,4 +68,4 @@ def test_tensorflow_loads_every_library_that_it_looks_for(bare):
         "cudart.so.11.0 cublas.so.11 cublasLt.so.11 cufft.so.10 curand.so.10 cusolver.so.11 cusparse.so.11 cudnn.so.8"
     )
     code = f"import tensorflow, ctypes; [ctypes.CDLL('lib' + name) for name in {sonames.split()}]"
-    assert "Could not load dynamic library" not in run_with_stand_in_driver(bare, code, None).stderr
+    assert "Could not load dynamic library" not in run_with_stand_in_driver(bare, code).stderr

@@ -1,0 +1,94 @@
+"""Builds from the manifest to the environment, through the command, with a stand-in for the machine's toolkit."""
+
+import json
+import subprocess
+
+import pytest
+
+from gpulock.lockfile.read import read_lock
+from tests.support.binaries import CUBIN, compile_library, fatbin_container, fatbin_entry, needs_elf, section_code
+from tests.support.packages import Release
+from tests.support.toolkits import write_toolkit
+
+pytestmark = needs_elf
+TARGET = '[targets.gpu]\ngpu = ["V100", "A100"]\ndriver = "570.26"\ntoolkit = "12.8"\ncompiler = "gcc-12"\n'
+FRAMEWORK_RECIPE = """
+[[rule]]
+when = { backend = "cuda" }
+cuda = ["12.8"]
+extension.env = { ARCHITECTURES = "{gpus:X.Y} {gpus,:XY} {gpus :sm_XY} {lowest-gpu:XY}" }
+why = "Its extensions can't guess."
+"""
+RECORD = """
+import json, os, shutil, importlib
+try:
+    framework = importlib.import_module("framework").__version__
+except ImportError:
+    framework = None
+with open("wheel/kernels/seen.json", "w") as file:
+    json.dump(dict(os.environ, framework=framework, nvcc=shutil.which("nvcc")), file)
+"""
+
+
+@pytest.fixture
+def project(gpulock, tmp_path):
+    gpulock.env["CUDA_HOME"] = write_toolkit(tmp_path / "cuda", "12.8")
+    return gpulock
+
+
+def kernels(*architectures, folder=None, **release):
+    files = {"before_build.py": RECORD}
+    if architectures:
+        section = fatbin_container(*(fatbin_entry(CUBIN, each) for each in architectures))
+        files["wheel/kernels/_gpu.so"] = compile_library(folder / "gpu.so", section_code(section)).read_bytes()
+    return Release("kernels", "1.0", tags=(), sdist=True, sdist_files=files, **release)
+
+
+def seen(project):
+    [path] = (project.root / ".venv").rglob("seen.json")
+    return json.loads(path.read_text())
+
+
+def test_an_extension_is_built_against_the_locked_framework_and_again_when_that_moves(project, index, tmp_path):
+    index.add(Release("framework", "1.0"), Release("framework", "2.0"), kernels(build_requires=["framework"]))
+    project.write("recipes/framework.toml", FRAMEWORK_RECIPE)
+    manifest = 'recipes = ["recipes"]\ndependencies = ["kernels", "framework=={}"]\n' + TARGET
+    project.manifest(manifest.format("1.0"))
+    assert "Building" not in project("lock").stderr
+    project("sync", "--target", "gpu")
+    assert seen(project)["framework"] == "1.0"
+    assert seen(project)["ARCHITECTURES"] == "7.0;8.0 70,80 sm_70 sm_80 70"
+    assert seen(project)["nvcc"] == str(tmp_path / "cuda/bin/nvcc")
+    project.manifest(manifest.format("2.0"))
+    assert "with a change of build requirements" in project("sync", "--target", "gpu").stderr
+    assert seen(project)["framework"] == "2.0"
+
+
+def test_any_source_can_ask_for_a_cuda_build_and_its_settings_are_locked(project, index, tmp_path):
+    index.add(kernels(70, 80, folder=tmp_path))
+    settings = '[packages.kernels]\nbackend = "cuda"\nbuild = "source"\nenv = { ROOT = "{cuda}" }\n'
+    project.manifest(f'dependencies = ["kernels"]\n{TARGET}{settings}')
+    project("sync", "--target", "gpu")
+    assert (seen(project)["CUDAARCHS"], seen(project)["ROOT"]) == ("70;80", str(tmp_path / "cuda"))
+    assert str(tmp_path) not in project.read("gpulock.lock")
+    project.manifest(project.read("gpulock.toml").replace("ROOT", "TOOLKIT"))
+    project("lock", "--check", code=1)
+
+
+def test_a_build_without_code_for_every_gpu_installs_nothing(project, index, tmp_path):
+    index.add(kernels(70, folder=tmp_path))
+    project.manifest(f'dependencies = ["kernels, backend=cuda"]\n{TARGET}[packages.kernels]\nbuild = "source"')
+    assert "only for sm_70, and the target needs sm_80" in project("sync", "--target", "gpu", code=1).stderr
+    assert not list(project.root.rglob("seen.json"))
+
+
+def test_a_setup_py_with_architectures_of_its_own_gets_the_targets(project, index, tmp_path):
+    tools = [Release(name, "1.0") for name in ("packaging", "wheel", "setuptools", "numpy", "ninja")]
+    index.add(*tools, Release("torch", "2.7.0+cu126"), Release("causal-conv1d", "1.6.0", tags=(), sdist=True))
+    project.manifest(f'dependencies = ["causal-conv1d"]\nvendor-indexes = false\n{TARGET}')
+    project("lock")
+    build = read_lock(project.lock_path).targets["gpu"].package("causal-conv1d").build
+    arguments = ["-c", "a b.cu", "-gencode", "arch=compute_53,code=sm_53", "-O3"]
+    command = ["sh", "-c", build.files["nvcc"].replace("{nvcc}", "echo"), "nvcc", *arguments]
+    flags = "-gencode=arch=compute_70,code=sm_70 -gencode=arch=compute_80,code=sm_80"
+    assert subprocess.check_output(command, text=True) == f"{flags} -c a b.cu -O3\n"
