@@ -1,0 +1,138 @@
+"""Check the bundled recipes against the wheels now on the default index.
+
+    python scripts/audit_recipes.py                     every recipe, from metadata alone
+    python scripts/audit_recipes.py torch --binaries    also download the wheels and read their GPU code
+
+Exits 1 if a rule contradicts a wheel, or a release is newer than its recipe's `covers`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+from packaging.version import Version
+
+from gpulock.binaries.fatbin import read_fatbin
+from gpulock.binaries.libraries import is_library
+from gpulock.hardware.code import DeviceCode
+from gpulock.hardware.gpus import known_gpus
+from gpulock.hardware.machine import Machine
+from gpulock.hardware.tables import dotted
+from gpulock.index.model import IndexFile, UnusableMetadata
+from gpulock.lockfile.model import Lock
+from gpulock.locking.catalog import TargetCatalog
+from gpulock.locking.locker import Locker, Upgrade
+from gpulock.manifest.model import DEFAULT_INDEX, Manifest
+from gpulock.progress import Reporter
+from gpulock.recipes.labels import names_rocm
+from gpulock.recipes.recipe import Recipe
+from gpulock.solve import fitness
+from gpulock.solve.nodes import Candidate
+from gpulock.solve.problem import Problem
+from gpulock.solve.solver import Solver
+
+_ANY_LINUX = Machine(glibc="2.99")
+_CUDA_MAJORS = "123"  # what the `?` of a name such as cudf-cu1? stands for
+
+
+class Audit:
+    def __init__(self, locker: Locker, series: int, binaries: bool) -> None:
+        self._locker = locker
+        self._indexes = locker.sources.indexes
+        self._series = series
+        self._binaries = binaries
+
+    def findings(self, recipe: Recipe) -> list[str]:
+        names = {name.replace("?", digit) for name in recipe.names if "*" not in name for digit in _CUDA_MAJORS}
+        return [finding for name in sorted(names) for finding in self._of_distribution(recipe, name)]
+
+    def _of_distribution(self, recipe: Recipe, name: str) -> Iterator[str]:
+        files = [file for file in self._indexes.files(DEFAULT_INDEX, name) if _is_released(file)]
+        if not files and name in recipe.names:
+            yield f"{name}: not on the index"
+        versions = sorted({file.version for file in files})
+        if recipe.covers and (new := [each for each in versions if each.release > Version(recipe.covers).release]):
+            yield f"{name}: newer than `covers = {recipe.covers}`: {', '.join(map(str, new))}"
+        wheels = (file for file in files if re.search(r"linux\w*_x86_64", file.name) and "musl" not in file.name)
+        by_series = {file.version.release[:2]: file for file in sorted(wheels, key=lambda file: file.version)}
+        for file in [] if names_rocm(name) else list(by_series.values())[-self._series :]:
+            yield from (f"{name} {file.version}: {finding}" for finding in self._of_wheel(file))
+
+    def _of_wheel(self, file: IndexFile) -> Iterator[str]:
+        minor = re.search(r"-cp3(\d+)-", file.name)
+        python, locker = f"3.{minor[1] if minor else 12}", self._locker
+        problem = Problem("audit", _ANY_LINUX, locker.manifest, locker.book, (), python, "cuda")
+        solver = Solver(problem, TargetCatalog(locker.sources))
+        release = next(each for each in solver.shelves.releases((file.project,)) if each.version == file.version)
+        candidates = [each for each in release.candidates if each.file.is_wheel and not each.rejection]
+        try:
+            metadata = self._indexes.metadata(candidates[0].file) if candidates else None
+        except UnusableMetadata as error:
+            yield error.message
+            return
+        for candidate in candidates if metadata else ():
+            extras = [extra for rule in candidate.rules for extra in rule.extras]
+            yield from (f"has no extra `{extra}`" for extra in extras if extra not in metadata.extras)
+            applies = solver.dependencies.applies
+            requires = [each for each in metadata.requires if any(applies(each, extra) for extra in ("", *extras))]
+            implied = solver.dependencies.implied_cuda(requires, replace(candidate.subject, cuda=()))
+            if implied and candidate.cuda and implied[0] != candidate.cuda[0]:
+                yield f"the rules say CUDA {dotted(candidate.cuda)}, and its requirements say {dotted(implied)}"
+            if self._binaries:
+                yield from self._of_code(candidate)
+
+    def _of_code(self, candidate: Candidate) -> Iterator[str]:
+        found = _code_in(self._indexes.download(self._indexes.locked(candidate.file)))
+        if not found.cubin and not found.ptx:
+            return
+        gpus = {gpu.arch: gpu for gpu in known_gpus("cuda")}.values()
+        claimed = {gpu.arch for gpu in gpus if not fitness.gpu_fit(candidate.subject, candidate.rules, gpu).problem}
+        served = {gpu.arch for gpu in gpus if found.route(gpu.capability, candidate.cuda)}
+        for wrong, verdict in ((claimed - served, "allow"), (served - claimed, "refuse")):
+            if wrong:
+                yield f"the rules {verdict} {', '.join(sorted(wrong))}, and the wheel holds {found}"
+
+
+def _is_released(file: IndexFile) -> bool:
+    return file.yanked is None and not file.version.is_prerelease
+
+
+def _code_in(wheel: Path) -> DeviceCode:
+    """The code of the wheel's library with the most kernels."""
+    fatbins = []
+    with zipfile.ZipFile(wheel) as archive:
+        for member in filter(lambda name: is_library(name.rpartition("/")[2]), archive.namelist()):
+            with tempfile.TemporaryDirectory() as folder:
+                fatbins.append(read_fatbin(Path(archive.extract(member, folder))))
+    largest = max(filter(None, fatbins), key=lambda fatbin: len(fatbin.containers), default=None)
+    return largest.code if largest else DeviceCode()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("recipes", nargs="*", help="by default, all")
+    parser.add_argument("--series", type=int, default=3, help="how many of the newest minor series to read")
+    parser.add_argument("--binaries", action="store_true", help="download the wheels, which can be gigabytes")
+    args = parser.parse_args()
+    manifest = Manifest(Path("gpulock.toml").absolute(), vendor_indexes=False)
+    with Locker(manifest, Lock(), Upgrade(everything=True), False, Reporter()) as locker:
+        if unknown := set(args.recipes) - {recipe.name for recipe in locker.book.recipes}:
+            parser.error(f"there is no recipe {', '.join(sorted(unknown))}")
+        recipes = [recipe for recipe in locker.book.recipes if recipe.name in (args.recipes or [recipe.name])]
+        with ThreadPoolExecutor(8) as pool:
+            findings = list(chain.from_iterable(pool.map(Audit(locker, args.series, args.binaries).findings, recipes)))
+    print("\n".join(findings) or f"{len(recipes)} recipes agree with the index")
+    return 1 if findings else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
