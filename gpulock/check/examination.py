@@ -45,9 +45,10 @@ class Examination:
         runner = Runner(self.interpreter.path, self.environ, bool(self.here.gpus), self.options.timeout)
         trials = list(choose_trials(self.known, self.direct, self.options.tests))
         short = [trial for trial in trials if not trial.is_long]
+        also = f", and running {count(len(short), 'smoke test')}" if short else ""
         with ThreadPoolExecutor(min(processors(), _MOST_AT_ONCE)) as pool:
             try:
-                with reporter.task(f"Reading the binaries, and running {count(len(short), 'smoke test')}"):
+                with reporter.task("Reading the binaries" + also):
                     attempting = pool.map(runner.attempt, short)
                     findings, excused = self._binaries()
                     attempts = list(attempting)

@@ -44,7 +44,7 @@ def check_python(python: str, options: CheckOptions, reporter: Reporter, declare
     findings = machine.against_recipes(known, meant_for)
     if not here.gpus and (options.require_gpu or probe.gpu_problem or any(each.uses_gpu for each in known)):
         findings.append(machine.no_gpu(probe, options.require_gpu))
-    findings = or_else(findings, Finding(Status.OK, "machine.fits", f"{here} fits what is known of the packages"))
+    findings = or_else(findings, Finding(Status.OK, "machine.fits", f"nothing is known against this machine ({here})"))
     about_packages = [
         *packages.installed_twice(installed, _AFRESH),
         *overlaps(installed, book, f"keep only one, and {_AFRESH}"),

@@ -49,7 +49,8 @@ def _verdict(
     total = len(fatbin.containers)
     if not served[path]:
         status = Status.WARNING if any(served.values()) else Status.FAILED
-        status = Status.NOTE if known.is_cuda_library and any(served.values()) else status
+        if known.is_cuda_library and not (required and status is Status.FAILED and _is_news(known, fatbin, gpu)):
+            status = Status.NOTE
         message = f"{known} has no code for {gpu}: {file} is for {fatbin.code}"
         yield Finding(status, "gpu-code.none", message, remedy, names)
     elif known.is_cuda_library:
@@ -61,6 +62,11 @@ def _verdict(
         message = f"{known} has code for {gpu} in {served[path]} of the {total} parts of {file}"
         advice = "the rest may be meant for other GPUs; only running your own work on that GPU tells"
         yield Finding(Status.NOTE if vouched else Status.UNVERIFIED, "gpu-code.partial", message, advice, names)
+
+
+def _is_news(known: Known, fatbin: Fatbin, gpu: Gpu) -> bool:
+    """A lone target is nvcc's default, in a library that keeps its kernels elsewhere. A rule's verdict is reported."""
+    return len(fatbin.code.cubin) > 1 and not fitness.gpu_fit(known.subject, known.rules, gpu).problem
 
 
 def _by_ptx(known: Known, fatbin: Fatbin, gpu: Gpu, machine: Machine, remedy: str) -> Finding:

@@ -40,6 +40,7 @@ class _Fault:
     package: Installed
     link: Link
     status: Status
+    is_minor: bool  # the rest of the package loads
     version: str | None = None  # the symbol version that the library lacks; None if there is no library
 
 
@@ -67,7 +68,8 @@ class Libraries:
             groups[status, tuple({fault.package: None for fault in worst}), self._remedy(soname, worst)] += worst
         for (status, packages, remedy), faults in groups.items():
             sonames = list(dict.fromkeys(fault.link.soname for fault in faults))
-            who = f"an optional part of {listing(packages)}" if status is Status.NOTE else listing(packages)
+            part = "an optional part of " if status is Status.NOTE else "part of " * all(each.is_minor for each in faults)
+            who = part + listing(packages)
             message = f"{listing(sonames, 20)} {'is' if len(sonames) == 1 else 'are'} not found, for {who}"
             details = tuple(f"{soname}: {_needers(faults, soname)}" for soname in sonames)
             yield Finding(status, "libraries.missing", message, remedy, _names(packages), details)
@@ -171,13 +173,14 @@ class Libraries:
         loads = {stem for name in self._expected.loads.get(package.name, ()) for stem in Library.named(name).stems}
         for link, versions in broken.items():
             library = library_of(link.soname)
+            is_minor = library not in loads and stopped != roots
             if link not in fatal and library not in loads:
                 status = Status.NOTE
             elif not link.path and self._expected.from_machine(library):
                 status = self._expected.machine_status
             else:
-                status = Status.FAILED if library in loads or stopped == roots else Status.WARNING
-            yield from (_Fault(package, link, status, version) for version in versions)
+                status = Status.WARNING if is_minor else Status.FAILED
+            yield from (_Fault(package, link, status, is_minor, version) for version in versions)
 
     def _shortfall(self, link: Link) -> Sequence[str | None]:
         """The symbol versions that the library lacks, or None for the library itself."""
@@ -219,7 +222,7 @@ def _worst(faults: Sequence[_Fault]) -> tuple[Status, list[_Fault]]:
 
 def _needers(faults: Iterable[_Fault], soname: str) -> str:
     files = (os.path.basename(fault.link.needer) for fault in faults if fault.link.soname == soname)
-    return f"needed by {listing(files, 3)}"
+    return f"needed by {listing((re.sub(r'[.](cpython|abi3).*', '', file) for file in files), 3)}"
 
 
 def _names(packages: Iterable[Installed]) -> tuple[str, ...]:

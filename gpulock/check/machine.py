@@ -31,7 +31,7 @@ def against_lock(target: LockedTarget, probe: Probe, environ: Mapping[str, str],
         *_own_software(target, environ, lacking_status(target, here)),
     ]
     floors = listing(f"{name} {need}" for name, need in (("glibc", needs.glibc), ("driver", needs.driver)) if need)
-    fits = f"{here} fits the lock" + (f", which needs {floors}" if floors else "")
+    fits = f"this machine ({here}) fits the lock" + (f", which needs {floors}" if floors else "")
     return or_else(findings, Finding(Status.OK, "machine.fits", fits))
 
 

@@ -80,7 +80,8 @@ def _conclude(report: Report, terminal: Terminal) -> int:
     if report.lock_instead and (failed or warned):
         advice = [f"to lock it instead: gpulock init && gpulock add {shlex.join(report.lock_instead)}"]
     if failed:
-        raise GpulockError(f"{place} fails the check: {tally}", hints=advice)
+        terminal.error(GpulockError(f"{place} fails the check: {tally}", hints=advice))
+        return GpulockError.exit_code
     terminal.info(f"No failure in {place}: {tally}" if tally else f"All is well in {place}")
     for line in advice:
         terminal.info(f"hint: {line}")
