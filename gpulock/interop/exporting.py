@@ -32,8 +32,11 @@ def export_pylock(
     """Paths are written relative to `folder`, where the file will be."""
     packages = target.selected(groups)
     urls = _urls(manifest, lock, target, [package for package in packages if not package.source], reporter)
-    losses = tuple(map(shown, _losses(manifest, packages, target)))
-    return Exported(pylock_text(target, packages, urls, losses, manifest.root, folder), len(packages), losses)
+    losses = list(_losses(manifest, packages, target))
+    if unhashed := _unhashed(packages):
+        losses.append(f"{unhashed}; pip then needs `--no-require-hashes`, and still checks the hashes that are there")
+    printable = tuple(map(shown, losses))
+    return Exported(pylock_text(target, packages, urls, printable, manifest.root, folder), len(packages), printable)
 
 
 def export_requirements(
@@ -43,17 +46,18 @@ def export_requirements(
     packages = target.selected(groups)
     elsewhere = [each for each in packages if each.file and not each.source and each.file.index != DEFAULT_INDEX]
     urls = _urls(manifest, lock, target, elsewhere, reporter)
-    unhashed = ", ".join(package.name for package in packages if not package.file)
     losses = list(_losses(manifest, packages, target))
-    if unhashed:
-        losses.append(
-            f"{unhashed}: a folder or a git commit has no hash, and pip wants one for every line; "
-            "the file ends with the commands to run after it, and `--format pylock` needs none"
-        )
+    if unhashed := _unhashed(packages):
+        losses.append(f"{unhashed}, and pip wants one for every line; the file ends with the commands to run after it")
     index = manifest.indexes.get(DEFAULT_INDEX)
     printable = tuple(map(shown, losses))
     text = requirements_text(target, packages, urls, printable, index and without_secrets(index), manifest.root)
     return Exported(text, sum(1 for package in packages if package.file), printable)
+
+
+def _unhashed(packages: Sequence[Package]) -> str:
+    names = ", ".join(package.name for package in packages if not package.file)
+    return names and f"{names}: a folder or a git commit has no hash"
 
 
 def _urls(

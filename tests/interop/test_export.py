@@ -13,6 +13,7 @@ from gpulock.lockfile.model import Build, Lock, LockedFile, LockedTarget, Native
 from gpulock.lockfile.write import write_lock
 from gpulock.manifest.digest import inputs_digest
 from gpulock.manifest.read import read_manifest
+from tests.support.command import Gpulock
 from tests.support.packages import Release, write_source, write_wheel
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -107,10 +108,10 @@ def test_refusals_write_nothing(gpulock, index):
 def installers(tmp_path_factory):
     """A Python that has today's pip and uv, from the real index."""
     folder = tmp_path_factory.mktemp("installers")
-    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-    subprocess.run([python, "-m", "pip", "install", "-q", "pip>=26.1", "uv>=0.9"], check=True)
-    return python
+    project = Gpulock(folder, folder / "cache", os.environ.get("GPULOCK_INDEX_URL"))
+    project.manifest(f'dependencies = ["pip", "uv"]\npython = "{PYTHON}"\nexclude-newer = "2026-12-24"\n')
+    project("sync")
+    return folder / ".venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 
 @pytest.mark.live
@@ -158,6 +159,7 @@ def test_pip_and_uv_install_from_both_formats(installers, gpulock, index, serve,
                 ["pip", "--python", venv, "install"] if tool == "pip" else ["uv", "pip", "install", "--python", venv]
             )
             install = [installers, "-m", *start, "--no-deps", "--index-url", index.url]
+            install += ["--no-require-hashes"] if tool == "pip" and "`--no-require-hashes`" in result.stderr else []
             follow_ups = [
                 shlex.split(line)[5:] for line in gpulock.read(name).splitlines() if line.startswith("# Then")
             ]
