@@ -3,7 +3,13 @@ import subprocess
 import pytest
 
 from gpulock.errors import GpulockError
+from gpulock.index.client import Indexes
+from gpulock.lockfile.model import NativeSet
+from gpulock.native.prefix import install_set
+from gpulock.native.resolve import resolve_conda
+from gpulock.probe.machine import probe_machine
 from gpulock.probe.modules import load_modules
+from gpulock.progress import Reporter
 from tests.support.nvml import gpu_environment
 from tests.support.packages import Release
 from tests.support.toolkits import write_toolkit
@@ -36,6 +42,25 @@ def test_a_module_gives_its_toolkit_to_the_probe_a_build_run_and_activation(
     assert gpulock("run", "sh", "-c", where).stdout == expected
     activated = ["bash", "-c", f". .venv/bin/activate; {where}"]
     assert subprocess.check_output(activated, cwd=gpulock.root, env=gpulock.environment(), text=True) == expected
+
+
+@pytest.mark.live
+def test_environment_modules_serves_as_lmod_does(gpulock, cache, tmp_path):
+    """From conda-forge, since Debian's package can't be installed beside Lmod."""
+    specs = ("environment-modules",)
+    native = NativeSet(specs, resolve_conda(specs, probe_machine().machine, cache, Reporter()))
+    with Indexes({}, cache, Reporter(), root=tmp_path) as indexes:
+        prefix = install_set(native, indexes.download, cache, Reporter())
+    toolkit = write_toolkit(tmp_path / "cuda", "11.0")
+    gpulock.write("modules/cuda/11.0", f"#%Module\nprepend-path PATH {toolkit}/bin\n")
+    gpulock.env |= {"LMOD_CMD": None, "MODULES_CMD": prefix / "bin/modulecmd", "MODULEPATH": gpulock.root / "modules"}
+    gpulock.manifest("")
+    assert "`cuda/9.9`" in gpulock("target", "add", "cluster", "--module", "cuda/9.9", code=1).stderr
+    gpulock("target", "add", "cluster", "--module", "cuda/11.0")
+    assert gpulock("run", "sh", "-c", "command -v nvcc").stdout == f"{toolkit}/bin/nvcc\n"
+    activated = ["bash", "-c", ". .venv/bin/activate; command -v nvcc"]
+    found = subprocess.check_output(activated, cwd=gpulock.root, env=gpulock.environment(), text=True)
+    assert found == f"{toolkit}/bin/nvcc\n"
 
 
 @pytest.mark.parametrize("via", [[], ["--via", "env"]])
