@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,7 @@ _OLDEST_FOR_VIRTUALENV = "3.10"
 # The user's own settings for virtualenv, such as `clear` or `system-site-packages`, must not apply.
 _VIRTUALENV = """
 import os, sys
-sys.path[:] = filter(None, sys.path)
+sys.path[:] = sys.argv.pop(1).split(os.pathsep)
 from virtualenv import cli_run
 environ = {name: value for name, value in os.environ.items() if not name.startswith("VIRTUALENV_")}
 environ["VIRTUALENV_CONFIG_FILE"] = os.devnull
@@ -32,7 +33,8 @@ def create_virtualenv(folder: Path, interpreter: Path, version: str, prompt: str
     if at_least(version, _OLDEST_FOR_VIRTUALENV):
         scratch = folder / ".virtualenv"  # or it would keep notes in the user's home
         options = ["--no-seed", f"--app-data={scratch}", f"--python={interpreter}", f"--prompt={prompt}", folder]
-        _run([sys.executable, "-c", _VIRTUALENV, *options], interpreter, environ)
+        ours = os.pathsep.join(filter(None, sys.path))  # `environ` may lack the PYTHONPATH that holds gpulock
+        _run([sys.executable, "-c", _VIRTUALENV, ours, *options], interpreter, environ)
         remove_tree(scratch)
     else:
         _run([interpreter, "-IB", "-m", "venv", "--without-pip", f"--prompt={prompt}", folder], interpreter, environ)
