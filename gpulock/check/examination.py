@@ -37,10 +37,10 @@ class Examination:
     options: CheckOptions
     shadowing: Status  # how bad it is if LD_LIBRARY_PATH replaces a library
     code_remedy: str
-    trial_remedy: str
+    trial_remedy: str  # for a failure that nothing else explains
     library_folders: Sequence[Path] = ()  # where packages look by themselves
 
-    def run(self, reporter: Reporter) -> list[Finding]:
+    def run(self, earlier: Sequence[Finding], reporter: Reporter) -> list[Finding]:
         """Short trials run side by side while the binaries are read. Long ones have the machine to themselves."""
         runner = Runner(self.interpreter.path, self.environ, bool(self.here.gpus), self.options.timeout)
         trials = list(choose_trials(self.known, self.direct, self.options.tests))
@@ -61,7 +61,11 @@ class Examination:
                 attempts.append(runner.attempt(trial))
         gpus = listing(self.here.gpus) if len(self.here.gpus) == 1 else "the first GPU"
         excused |= set() if self.here.gpus else set(DRIVER_LIBRARIES)
-        judged = [found for attempt in attempts for found in judge(attempt, gpus, excused, self.trial_remedy)]
+        has_cause = any(each.status in (Status.WARNING, Status.FAILED) for each in (*earlier, *findings))
+        remedy = (
+            "this may follow from what is found above; `-v` shows the traceback" if has_cause else self.trial_remedy
+        )
+        judged = [found for attempt in attempts for found in judge(attempt, gpus, excused, remedy)]
         return findings + list(_without_repeats(judged))
 
     def _binaries(self) -> tuple[list[Finding], set[str]]:

@@ -77,9 +77,9 @@ def check_python(python: str, options: CheckOptions, reporter: Reporter, declare
         options=options,
         shadowing=Status.WARNING,
         code_remedy="lock it with gpulock for this GPU, or build it from source",
-        trial_remedy="mend what is found above first; `-v` shows the traceback",
+        trial_remedy="`-v` shows the traceback",
         library_folders=toolkit.library_folders if toolkit else (),
-    ).run(reporter)
+    ).run(findings, reporter)
     return Report(interpreter.prefix, findings, options.target, requirements.lock_instead())
 
 

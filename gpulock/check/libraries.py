@@ -68,7 +68,9 @@ class Libraries:
             groups[status, tuple({fault.package: None for fault in worst}), self._remedy(soname, worst)] += worst
         for (status, packages, remedy), faults in groups.items():
             sonames = list(dict.fromkeys(fault.link.soname for fault in faults))
-            part = "an optional part of " if status is Status.NOTE else "part of " * all(each.is_minor for each in faults)
+            part = (
+                "an optional part of " if status is Status.NOTE else "part of " * all(each.is_minor for each in faults)
+            )
             who = part + listing(packages)
             message = f"{listing(sonames, 20)} {'is' if len(sonames) == 1 else 'are'} not found, for {who}"
             details = tuple(f"{soname}: {_needers(faults, soname)}" for soname in sonames)

@@ -42,7 +42,7 @@ def check_project(
     chooser = Chooser(manifest, lock, probe_machine())
     target = named or _target_in_use(chooser)
     check = _Check(chooser, target, options, reporter)
-    return Report(check.layout.root, list(check.findings()), target.name)
+    return Report(check.layout.root, check.findings(), target.name)
 
 
 def _target_in_use(chooser: Chooser) -> LockedTarget:
@@ -70,35 +70,37 @@ class _Check:
             self._sync = "gpulock sync" if chooser.choose(None).target is target else self._sync
         self.layout = Layout(chooser.folder(target.name), target.python)
 
-    def findings(self) -> Iterator[Finding]:
+    def findings(self) -> list[Finding]:
         target, root, environ = self._target, self.layout.root, dict(os.environ)
+        found = []
         try:
             environ = load_modules(target.machine.modules, environ)
         except GpulockError as error:
             remedy = next(iter(error.hints), None)
-            yield Finding(self._lacking, "machine.modules", error.message, remedy, details=error.details)
-        yield from machine.against_lock(target, self._probe, environ, self._options.require_gpu)
-        if reasons := stale_reasons(self._manifest, self._lock, target.name):
+            found.append(Finding(self._lacking, "machine.modules", error.message, remedy, details=error.details))
+        found += machine.against_lock(target, self._probe, environ, self._options.require_gpu)
+        if reasons := tuple(stale_reasons(self._manifest, self._lock, target.name)):
             message = "gpulock.lock is out of date"
-            yield Finding(Status.FAILED, "packages.stale", message, f"run `{self._sync}`", details=tuple(reasons))
+            found.append(Finding(Status.FAILED, "packages.stale", message, f"run `{self._sync}`", details=reasons))
         if target.machine.platform != self._probe.machine.platform:
-            return
+            return found
         state = read_state(root)
         if state is None or (problem := self._not_synced(state)):
             message = f"{root} {problem}" if state else f"target `{target.name}` has not been synced into {root}"
-            yield Finding(Status.FAILED, "packages.not-synced", message, f"run `{self._sync}`")
-            return
+            return [*found, Finding(Status.FAILED, "packages.not-synced", message, f"run `{self._sync}`")]
         environ = activated(str(root), environ)
         try:
             interpreter = describe_interpreter(self.layout.python, environ)
         except GpulockError as error:
-            yield Finding(Status.FAILED, "packages.python", error.message, f"run `{self._sync} --reinstall`")
-            return
+            return [*found, Finding(Status.FAILED, "packages.python", error.message, f"run `{self._sync} --reinstall`")]
         installed = installed_in(self.layout.site_packages)
-        yield from self._packages(installed, interpreter, state, environ)
-        yield from self._examination(installed, interpreter, environ).run(self._reporter)
+        found += self._packages(installed, interpreter, state, environ)
+        found += self._examination(installed, interpreter, environ).run(found, self._reporter)
+        return [*found, *self._own_tests(environ)]
+
+    def _own_tests(self, environ: Mapping[str, str]) -> Iterator[Finding]:
+        limit = self._options.timeout or _OWN_TEST_SECONDS
         for command in self._manifest.tests if self._options.tests else ():
-            limit = self._options.timeout or _OWN_TEST_SECONDS
             with self._reporter.task(f"Running `{command}`"):
                 ending = run_limited(command, self._manifest.root, environ, limit, threading.Event())
             yield judge_command(command, ending)

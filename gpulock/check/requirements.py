@@ -51,12 +51,15 @@ class Requirements:
                 yield _finding(status, "packages.missing", each, problem, why, "adds what it needs")
 
     def top_level(self) -> list[Known]:
-        """What somebody asked for: no other package needs it."""
+        """What somebody asked for: a framework, or what no other package needs. Never what a recipe would add."""
         needed = set()
         for each in self._known:
-            wanted = [need.requirement for need in self._needs(each) if not need.only_if_installed]
-            wanted += [need for extra in each.extras for need in self._of_recipe_extra(each, extra)]
-            needed |= {other for need in wanted for other in self._answers(each, need) if other is not each}
+            needs = [need for need in self._needs(each) if not need.only_if_installed]
+            declared = (other for need in needs for other in self._answers(each, need.requirement))
+            needed |= {other for other in declared if other is not each and not other.checks}
+            added = [need.requirement for need in needs if need.why]
+            added += [need for extra in each.extras for need in self._of_recipe_extra(each, extra)]
+            needed |= {other for need in added for other in self._answers(each, need)}
         left = [each for each in self._known if each not in needed and each.name not in _SEEDS]
         return [each for each in left if not each.is_cuda_library] or left
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from gpulock.check.findings import Finding, Status, listing
@@ -75,7 +76,7 @@ def _failure(attempt: Attempt, ending: Ending, area: str, excused: Collection[st
     when = _STEPS.get(note.get("step", ""), "")
     if causes:
         problem = f"fails {when}".strip() + f": {causes[0]}"
-        details = [f"caused by {cause}" for cause in causes[1:] if cause.partition(": ")[2] not in causes[0]]
+        details = [f"caused by {cause}" for before, cause in pairwise(causes) if cause.partition(": ")[2] not in before]
     elif ending.status == 0:
         ranks = trial.check.ranks if trial.check else None
         problem, details = f"mpiexec ran {len(attempt.progress)} of {ranks} ranks" if ranks else "ended early", []
@@ -95,7 +96,7 @@ def _gist(error: str) -> str:
     kind, _, text = error.partition(": ")
     lines = [line for line in _lines(text) if re.search(r"\w", line)] or [""]
     causes = [line for line in lines[1:] if re.search(r"\w(Error|Exception): |[Oo]riginal error|cannot open", line)]
-    return f"{kind}: {' '.join([lines[0], *causes[-1:]])}".rstrip(": ")
+    return f"{kind}: {' ... '.join([lines[0], *causes[-1:]])}".rstrip(": ")
 
 
 def _most_telling(logged: Sequence[str], output: str, has_cause: bool) -> Sequence[str]:

@@ -14,8 +14,7 @@ def gpu():
     dynet_config.set_gpu()
     import dynet
 
-    devices = dynet.available_devices()
-    if not any(name.startswith("GPU") for name in devices):
+    if "GPU" not in str(dynet.available_devices()):
         raise RuntimeError("this DyNet is built without CUDA, and computes on the CPU")
     matrix = dynet.inputTensor(MATRIX)
     return dynet.tanh(matrix * matrix).npvalue().ravel().tolist()

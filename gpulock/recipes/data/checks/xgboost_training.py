@@ -1,4 +1,5 @@
 import json
+import warnings
 
 import numpy
 import xgboost
@@ -7,11 +8,14 @@ import xgboost
 def predictions(**parameters):
     points = numpy.arange(32, dtype="float32").reshape(16, 2)
     data = xgboost.DMatrix(points, label=points[:, 0] > 15)
-    booster = xgboost.train(parameters, data, 3)
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        booster = xgboost.train(parameters, data, 3)
     if "device" in parameters:
         used = json.loads(booster.save_config())["learner"]["generic_param"]["device"]
         if not used.startswith(parameters["device"]):
-            raise RuntimeError("XGBoost trained on the CPU instead")
+            reasons = [str(each.message).rpartition(": ")[2] for each in warned]
+            raise RuntimeError(". ".join(["XGBoost trained on the CPU instead", *reasons[:1]]))
     return booster.predict(data).tolist()
 
 
