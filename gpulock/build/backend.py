@@ -15,6 +15,7 @@ from pathlib import Path
 import pyproject_hooks as hooks
 import tomli
 
+from gpulock.build.editable import point_at_source
 from gpulock.build.failures import BuildFailed, describe, explain_failure, log_tail
 from gpulock.lockfile.model import Package
 from gpulock.progress import Reporter
@@ -40,8 +41,9 @@ class Backend:
 
     def requirements(self) -> list[str]:
         with self._caller() as caller:
-            ask = caller.get_requires_for_build_editable if self._editable else caller.get_requires_for_build_wheel
-            return list(ask(self._settings()))
+            # A backend with no editable hooks seems to need nothing, and is then asked for an ordinary wheel.
+            for_editable = self._editable and caller.get_requires_for_build_editable(self._settings())
+            return list(for_editable or caller.get_requires_for_build_wheel(self._settings()))
 
     def metadata(self, folder: Path) -> bytes:
         with self._caller() as caller:
@@ -50,8 +52,13 @@ class Backend:
 
     def wheel(self, folder: Path) -> Path:
         with self._caller() as caller:
-            build = caller.build_editable if self._editable else caller.build_wheel
-            return self._product(folder / str(build(str(folder), self._settings())))
+            if self._editable:
+                with contextlib.suppress(hooks.HookMissing):
+                    return self._product(folder / str(caller.build_editable(str(folder), self._settings())))
+            wheel = self._product(folder / str(caller.build_wheel(str(folder), self._settings())))
+        if self._editable:
+            point_at_source(wheel, self.source, folder / "unpacked")
+        return wheel
 
     def _settings(self) -> dict[str, str] | None:
         return dict(self.config_settings) or None

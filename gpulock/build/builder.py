@@ -80,13 +80,13 @@ class Builder:
 
     def metadata(self, package: Package) -> Metadata:
         """What the backend says on this machine. No toolchain is installed for it."""
-        label = f"Asking the backend of {describe(package)} for its requirements"
+        label = f"Asking the backend of {package.name} for its requirements"
         with self._backend(package, label, compiling=False) as (backend, workspace):
             return parse_metadata(backend.metadata(workspace.folder("out")), "backend")
 
     def dynamic_requires(self, package: Package) -> list[str]:
         """What the backend wants in its environment beyond `[build-system]`."""
-        label = f"Asking the backend of {describe(package)} what it needs"
+        label = f"Asking the backend of {package.name} what it needs"
         with self._backend(package, label, compiling=False) as (backend, _):
             return backend.requirements()
 

@@ -36,7 +36,7 @@ def finish_wheel(
         return  # its binaries stay in the user's folder
     try:
         tree = workspace.folder("wheel")
-        names = _unpack(wheel, tree, always=bool(build.bundle or build.gpu_code or build.links))
+        names = unpack(wheel, tree, always=bool(build.bundle or build.gpu_code or build.links))
         bundled = _bundle(package, workspace.prefix, tree, names)
         binaries = {name: elf for name in (*names, *bundled) if (elf := read_elf(tree / name))}
         relocated = [name for name in binaries if _relocate(name, binaries, bundled, tree, workspace, cache)]
@@ -44,7 +44,7 @@ def finish_wheel(
         _verify_links(build, libraries)
         _verify_gpu_code(package, libraries, reporter)
         if bundled or relocated:
-            _repack(tree, [*bundled, *names], wheel)
+            repack(tree, [*bundled, *names], wheel)
     except (zipfile.BadZipFile, zlib.error) as error:
         raise BuildFailed(f"building {describe(package)} made a broken wheel: {error}") from None
     except _Shortfall as shortfall:
@@ -56,7 +56,7 @@ class _Shortfall(Exception):
     """What is wrong with the wheel, then any hints."""
 
 
-def _unpack(wheel: Path, tree: Path, *, always: bool) -> list[str]:
+def unpack(wheel: Path, tree: Path, *, always: bool) -> list[str]:
     """The members' names; none for a pure wheel of which nothing is promised."""
     with zipfile.ZipFile(wheel) as archive:
         members = [member for member in archive.infolist() if not member.is_dir()]
@@ -152,7 +152,7 @@ def _verify_gpu_code(package: Package, libraries: list[Path], reporter: Reporter
     raise _Shortfall(f"{problem}, and the target needs {', '.join(missing)}", hint)
 
 
-def _repack(tree: Path, names: Iterable[str], wheel: Path) -> None:
+def repack(tree: Path, names: Iterable[str], wheel: Path) -> None:
     names = list(names)
     record = next((name for name in names if name.count("/") == 1 and name.endswith(".dist-info/RECORD")), None)
     if not record:
