@@ -18,6 +18,8 @@ _READ_FROM_THE_SOURCE = ("static", "egg-info")  # the solver saw these bounds, s
 def check_built_wheel(
     wheel: UnpackedWheel, package: Package, target: LockedTarget, manifest: Manifest, reporter: Reporter
 ) -> None:
+    if package.source and package.source.editable and manifest.settings(package.name).requires is not None:
+        return  # the user's own folder, whose requirements the manifest has taken over, as after `import`
     markers = marker_environment(target.machine, full_version(target.python, python_range(target.python_range)))
     overridden = {canonicalize_name(requirement.name) for requirement in manifest.overrides}
     lacking = []
