@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from gpulock.errors import GpulockError, SeveralErrors
@@ -93,7 +93,7 @@ def _unpack_all(files: Sequence[LockedFile], label: str, download: Download, cac
     largest_first = sorted(files, key=lambda file: -file.size)
     pool = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
     try:
-        with reporter.task(f"Fetching {label}", size) as advance:
+        with reporter.task(f"Fetching {label}", size) if absent else nullcontext() as advance:
             downloads = [
                 pool.submit(download, file, advance if file in absent else None, url=download_url(file))
                 for file in largest_first
@@ -139,6 +139,9 @@ def _arrange_as_toolkit(prefix: Path) -> None:
     for library in sorted((prefix / "lib").iterdir()):
         if match := _VERSIONED_LIBRARY.fullmatch(library.name):
             _link(library, library.with_name(match[1]))  # the name that -l looks for
+    for bitcode in prefix.glob("lib/libdevice.*.bc"):  # where conda's cudatoolkit keeps it
+        (prefix / "nvvm/libdevice").mkdir(parents=True, exist_ok=True)
+        _link(bitcode, prefix / "nvvm/libdevice" / bitcode.name)
     for target in prefix.glob("targets/*"):
         if not (target / "include").exists():  # an nvcc from a wheel looks only here, once a conda package has made it
             _link(prefix / "include", target / "include")

@@ -23,6 +23,8 @@ def explain(folder, log):
         ("ModuleNotFoundError: No module named 'pkg_resources'", "setuptools 82", "setuptools<82"),
         ("#error C++20 or later compatible compiler is required to use ATen.", "need C++20", "`constraints`"),
         ("Command '['python', '-m', 'pip', 'wheel', '--quiet', 'six>=1']' returned non-zero", "six>=1", '["six>=1"]'),
+        ("CUDA_curand_LIBRARY (ADVANCED)", "toolkit lacks curand", "`toolkit`"),
+        ("k.cu:1:10: fatal error: cublas_v2.h: No such file or directory", "toolkit lacks cublas", '["cublas"]'),
         ("OSError: [Errno 122] Disk quota exceeded", "quota is full", "GPULOCK_CACHE_DIR"),
     ],
 )

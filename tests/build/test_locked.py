@@ -82,6 +82,14 @@ def test_a_build_without_code_for_every_gpu_installs_nothing(project, index, tmp
     assert not list(project.root.rglob("seen.json"))
 
 
+def test_a_lock_that_needs_nothing_supplied_never_loads_the_conda_library(project, index, tmp_path):
+    index.add(kernels(70, 80, folder=tmp_path))
+    project.manifest(f'dependencies = ["kernels, backend=cuda"]\n{TARGET}[packages.kernels]\nbuild = "source"')
+    imported = project("sync", "--target", "gpu", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert "gpulock.native.prefix" in imported
+    assert "rattler" not in imported
+
+
 def test_a_setup_py_with_architectures_of_its_own_gets_the_targets(project, index, tmp_path):
     tools = [Release(name, "1.0") for name in ("packaging", "wheel", "setuptools", "numpy", "ninja")]
     index.add(*tools, Release("torch", "2.7.0+cu126"), Release("causal-conv1d", "1.6.0", tags=(), sdist=True))

@@ -64,8 +64,14 @@ def test_chainer_finds_cuda_with_nothing_but_a_driver(bare, cudnn):
 def test_tensorflow_loads_every_library_that_it_looks_for(bare):
     bare.manifest(f'{HEADER}dependencies = ["tensorflow==2.7.*"]\n{V100}')
     bare("sync", "--target", "gpu", timeout=1800)
-    sonames = (
-        "cudart.so.11.0 cublas.so.11 cublasLt.so.11 cufft.so.10 curand.so.10 cusolver.so.11 cusparse.so.11 cudnn.so.8"
-    )
-    code = f"import tensorflow, ctypes; [ctypes.CDLL('lib' + name) for name in {sonames.split()}]"
-    assert "Could not load dynamic library" not in run_with_stand_in_driver(bare, code).stderr
+    # It looks for most of them only once it has found a GPU, so its own loaders are called here.
+    code = """if True:
+        import ctypes, tensorflow
+        framework, status = ctypes.CDLL("libtensorflow_framework.so.2"), ctypes.create_string_buffer(64)
+        framework._ZN15stream_executor8internal9DsoLoader22TryDlopenCUDALibrariesEv(status)
+        framework._ZN15stream_executor8internal9DsoLoader17GetCuptiDsoHandleEv(status)
+    """
+    log = run_with_stand_in_driver(bare, code, TF_CPP_VMODULE="dso_loader=1").stderr
+    assert "Could not load dynamic library" not in log
+    wanted = {"cudart", "cublas", "cublasLt", "cufft", "curand", "cusolver", "cusparse", "cudnn", "cupti"}
+    assert set(re.findall(r"opened dynamic library lib(\w+)", log)) >= wanted

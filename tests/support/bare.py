@@ -20,7 +20,7 @@ def hide_tools(project, folder):
     return project
 
 
-def run_with_stand_in_driver(project, code, libraries=None):
+def run_with_stand_in_driver(project, code, libraries=None, **variables):
     """Plain Python, with the cache gone and a libcuda.so.1 that has what `libraries` import and finds no GPU."""
     shutil.rmtree(project.cache)
     symbols = {b"cuInit", b"cuDriverGetVersion"}
@@ -29,6 +29,7 @@ def run_with_stand_in_driver(project, code, libraries=None):
     functions = "".join(f"int {name.decode()}(void) {{ return {_NO_DEVICE}; }}\n" for name in sorted(symbols))
     driver = compile_library(project.root / "driver/libcuda.so.1", functions)
     command = [project.root / ".venv/bin/python", "-c", code]
-    done = subprocess.run(command, env={"LD_LIBRARY_PATH": str(driver.parent)}, capture_output=True, text=True)
+    variables["LD_LIBRARY_PATH"] = str(driver.parent)
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done
