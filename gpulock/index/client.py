@@ -34,6 +34,8 @@ from gpulock.progress import Advance, Reporter
 from gpulock.store.cache import Cache
 
 _PATIENCE = Patience()
+# No earlier setuptools can be a setup.py's build backend, so an earlier exclude-newer would leave no source buildable.
+_EARLIEST_CUTOFFS = {"setuptools": "2019-02-07"}
 
 
 class Indexes:
@@ -149,7 +151,7 @@ class Indexes:
         cutoff = None if remote.vendor else self._cutoff  # a vendor's times are those of its storage, not of releases
         if cutoff and page.releases and not any(uploaded for _, uploaded, _, _ in page.releases):
             self.reporter.warn(f"index `{remote.name}` gives no upload times, so exclude-newer can't apply to it")
-        return page.listing(remote.name, project, cutoff)
+        return page.listing(remote.name, project, cutoff and max(cutoff, _EARLIEST_CUTOFFS.get(project, "")))
 
     def _obtain(self, file: LockedFile, advance: Advance | None, url: str | None, folders: Sequence[Path]) -> Archive:
         if archive := self._downloads.cached(file.sha256):
