@@ -52,11 +52,10 @@ def report(outcome: LockOutcome, terminal: Terminal) -> None:
         prefix = f"{target.name}: " if len(targets) > 1 else ""
         for line in _held_back_lines(outcome, target):
             terminal.info(prefix + line)
-        if previous := outcome.previous.targets.get(target.name):
-            for line in _changes(previous, target):
-                terminal.info(prefix + line)
         for note in target.notes:
             terminal.warn(prefix + note)
+    for line in _changes(outcome, targets):
+        terminal.info(line)
     terminal.info(
         f"Locked {count(len(targets), 'target')} in gpulock.lock" if outcome.changed else "gpulock.lock is unchanged"
     )
@@ -100,9 +99,19 @@ def _held_back_lines(outcome: LockOutcome, target: LockedTarget) -> Iterator[str
         yield from (f"  {each.text}" for each in missed[:_MAX_WHEEL_REASONS])
 
 
-def _changes(previous: LockedTarget, target: LockedTarget) -> list[str]:
+def _changes(outcome: LockOutcome, targets: list[LockedTarget]) -> list[str]:
+    """Each change once, with its targets unless it holds for all."""
+    where: dict[str, list[str]] = {}
+    for target in targets:
+        for line in _changes_in(outcome.previous.targets.get(target.name, target), target):
+            where.setdefault(line, []).append(target.name)
+    lines = [line if len(names) == len(targets) else f"{line} ({', '.join(names)})" for line, names in where.items()]
+    return lines if len(lines) <= _MAX_CHANGES else [f"{len(lines)} packages changed"]
+
+
+def _changes_in(previous: LockedTarget, target: LockedTarget) -> list[str]:
     old, new = ({package.name: package.version for package in each.packages} for each in (previous, target))
-    lines = [
+    return [
         f"+ {name} {new[name]}"
         if name not in old
         else f"- {name} {old[name]}"
@@ -111,4 +120,3 @@ def _changes(previous: LockedTarget, target: LockedTarget) -> list[str]:
         for name in sorted(old.keys() | new.keys())
         if old.get(name) != new.get(name)
     ]
-    return lines if len(lines) <= _MAX_CHANGES else [f"{len(lines)} packages changed"]

@@ -12,7 +12,7 @@ from gpulock.project import Project
 if TYPE_CHECKING:
     from gpulock.locking.outcome import Explanation
 
-_MAX_CHAINS = 6
+_MAX_CHAINS = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,8 +29,8 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
 def _lines(explanation: Explanation, name: str) -> Iterator[str]:
     yield f"{explanation.package} on {explanation.target}"
     yield "  It is there because:"
-    for chain in explanation.chains[:_MAX_CHAINS]:
-        yield from (f"    {'  ' * depth}{step}" for depth, step in enumerate(chain))
+    paths = {tuple(chain[:end]) for chain in explanation.chains[:_MAX_CHAINS] for end in range(1, len(chain) + 1)}
+    yield from (f"  {'  ' * len(path)}{path[-1]}" for path in sorted(paths))
     if len(explanation.chains) > _MAX_CHAINS:
         yield f"    and {len(explanation.chains) - _MAX_CHAINS} more"
     if explanation.upgrade:

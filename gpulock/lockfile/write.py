@@ -112,7 +112,7 @@ def _section(path: list[str], values: Mapping[str, Any], keep_false: bool = Fals
 
 def _line(key: str, value: Any) -> str:
     line = f"{_key(key)} = {_value(value)}\n"
-    if isinstance(value, list | tuple) and len(line) > _WIDTH:
+    if isinstance(value, list | tuple) and len(line) > _WIDTH and key != "gpus":
         return f"{_key(key)} = [\n" + "".join(f"    {_value(item)},\n" for item in value) + "]\n"
     if isinstance(value, str) and "\n" in value:
         return f'{_key(key)} = """\n' + "\n".join(_value(part)[1:-1] for part in value.split("\n")) + '"""\n'

@@ -80,7 +80,8 @@ class Locker:
             roots=(*manifest.dependencies, *project),
             python=pythons[0],
             backend=backend_for(None, "", manifest, name, machine),
-            constraints=(*manifest.constraints, *(bounds or {}).values()),
+            constraints=manifest.constraints,
+            agreed=tuple((bounds or {}).values()),
             overrides=manifest.overrides,
             upgrading=self.upgrading,
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from gpulock.errors import GpulockError, did_you_mean
@@ -11,6 +12,7 @@ from gpulock.locking.outcome import Explanation
 from gpulock.manifest.model import Manifest
 from gpulock.progress import Reporter
 from gpulock.solve.held_back import Reasons
+from gpulock.solve.wording import summary
 
 
 def explain_package(
@@ -24,11 +26,14 @@ def explain_package(
     explanations = []
     with Locker(manifest, lock, Upgrade(packages=[name]), False, reporter) as locker:
         for target, package in holding:
-            solution, key = locker.solve(target.name, target.machine), locker.book.key(package.name)
+            solution, key = (
+                locker.solve(target.name, target.machine, _agreed(locker, lock, target)),
+                locker.book.key(package.name),
+            )
             if key not in solution.candidates:
                 raise GpulockError(f"`{name}` is locked, but is no longer needed", hints=["run `gpulock lock`"])
             reasons, candidate = Reasons(solution), solution.candidates[key]
-            rules = [rule.why for rule in solution.inspection(candidate).rules if not rule.build and not rule.extension]
+            rules = filter(None, map(summary, solution.inspection(candidate).rules))
             explanations.append(
                 Explanation(
                     target.name,
@@ -41,3 +46,14 @@ def explain_package(
                 )
             )
     return explanations
+
+
+def _agreed(locker: Locker, lock: Lock, target: LockedTarget) -> dict[str, Requirement]:
+    """What `same-versions` holds this target to: the lowest that another could get, with the same pin let go."""
+    bounds = {}
+    for name in locker.manifest.same_versions:
+        others = (each for each in lock.targets.values() if each is not target and each.package(name))
+        chosen = (locker.solve(each.name, each.machine).candidates.get(locker.book.key(name)) for each in others)
+        if versions := [candidate.version for candidate in chosen if candidate]:
+            bounds[name] = Requirement(f"{name}<={min(versions).public}")
+    return bounds

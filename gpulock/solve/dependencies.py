@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
@@ -21,6 +20,7 @@ from gpulock.recipes.rules import Rule
 from gpulock.solve import fitness
 from gpulock.solve.nodes import Candidate, Extra, Rejection, Want, choice, extra_key
 from gpulock.solve.shelves import Shelves
+from gpulock.solve.wording import format_range
 
 
 @dataclass(frozen=True)
@@ -205,8 +205,3 @@ class Dependencies:
             if rule.same_release:
                 release = dotted(candidate.version.release[:2])
                 yield choice(rule.same_release, release, f"{rule.same_release} {release}", rule.why)
-
-
-def format_range(specifier: SpecifierSet) -> str:
-    """Lower bounds first, as people write them."""
-    return ",".join(sorted(map(str, specifier), key=lambda clause: ("=~><!".index(clause[0]), clause)))

@@ -12,7 +12,7 @@ from gpulock.solve import ranges
 from gpulock.solve.explain import Explainer
 from gpulock.solve.nodes import HARDWARE, Candidate, Node, Rejection, Want
 from gpulock.solve.selection import Offer
-from gpulock.solve.solver import Solution
+from gpulock.solve.solver import SAME_VERSIONS, Solution
 from gpulock.solve.wording import describe, like_newest, said_of
 
 _Demand = tuple[Node | None, Want]
@@ -50,7 +50,7 @@ class Reasons:
         """
         chosen, demands = self._solution.candidates[key], self._demands[key]
         asking = [demand for demand in demands if demand[0] is None and demand[1].kind == "package"]
-        asking = asking or [demand for demand in demands if not self._is_held_by_hardware(demand[0])]
+        asking = asking or [demand for demand in demands if demand[0] and not self._is_held_by_hardware(demand[0])]
         newer = []
         for candidate, rejection in self._offers(key, [want for _, want in asking if asked_only]):
             if Version(candidate.version.public) <= Version(chosen.version.public):
@@ -102,7 +102,7 @@ class Reasons:
     def chains(self, key: str) -> list[list[str]]:
         """For each package that requires this one, a shortest path from the manifest."""
         chains = [self._chain(parent, want) for parent, want in self._demands[key] if want.kind != "choice"]
-        return sorted({tuple(chain): chain for chain in chains}.values(), key=len)
+        return sorted({tuple(chain): chain for chain in chains if chain}.values(), key=len)
 
     def _chain(self, parent: Node | None, want: Want) -> list[str]:
         paths: list[tuple[Node | None, list[str]]] = [(parent, [f"{parent or 'the manifest'} {describe(want)}"])]
@@ -114,7 +114,7 @@ class Reasons:
                 if demand.kind != "bound":
                     paths.append((above, [f"{above or 'the manifest'} {describe(demand)}", *steps]))
             seen.add(node.key)
-        return paths[0][1]
+        return []  # it is reached only through the package itself
 
     def _accepted(self, key: str, name: str) -> frozenset[str]:
         family = self._solution.solver.problem.book.family(key)
@@ -126,8 +126,9 @@ class Reasons:
         if rejection and rejection.kind in HARDWARE:
             return _Reason(rejection.text, True, rejection.gist)
         for parent, want in demands:
-            if not want.accepts(candidate):
-                return _Reason(f"is ruled out: {parent or 'the manifest'} {describe(want)}", False, want)
+            if not want.accepts(candidate) and not (rejection and isinstance(parent, Candidate) and parent.cuda):
+                by_other_machine = want.why == SAME_VERSIONS
+                return _Reason(f"is ruled out: {parent or 'the manifest'} {describe(want)}", by_other_machine, want)
         if rejection:
             return _Reason(rejection.text, rejection.kind in ("platform", "python"), rejection.gist)
         if lesson := solver.search.known_failure(candidate):

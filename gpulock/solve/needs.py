@@ -9,7 +9,7 @@ from packaging.specifiers import SpecifierSet
 from gpulock.hardware import cuda as toolkits
 from gpulock.hardware import pythons
 from gpulock.hardware.code import DeviceCode
-from gpulock.hardware.gpus import Gpu, known_gpus
+from gpulock.hardware.gpus import INTEGRATED, Gpu, known_gpus
 from gpulock.hardware.machine import Machine, Needs
 from gpulock.hardware.tables import Numbers, at_least, dotted, numbers
 from gpulock.lockfile.model import Build
@@ -38,7 +38,9 @@ def needs_of(solution: Solution, builds: Mapping[str, Build], own_toolkit: str |
     machine, users = solution.solver.problem.machine, gpu_users(solution)
     drivers = [fit.driver for each in users for gpu in machine.gpus if (fit := _fit(each, gpu)).driver]
     driver = max(filter(None, drivers), key=numbers, default=None)
-    others = [gpu for gpu in known_gpus(machine.gpu_backend) if _serves(gpu, users, builds, driver)] if users else []
+    known = known_gpus(machine.gpu_backend) if users else []
+    possible = (gpu for gpu in known if machine.processor == "aarch64" or gpu.capability not in INTEGRATED)
+    others = [gpu for gpu in possible if _serves(gpu, users, builds, driver)]
     served = {gpu.arch for gpu in (*others, *machine.gpus)} if users else set()
     loaded = [each.subject.cuda for each in users if each.supply.own_toolkit]
     floor = _system_floor(solution)

@@ -52,6 +52,7 @@ class Problem:
     backends: Mapping[str, str] = field(default_factory=dict)  # the packages that differ from `backend`
     constraints: tuple[Requirement, ...] = ()
     overrides: tuple[Requirement, ...] = ()
+    agreed: tuple[Requirement, ...] = ()  # bounds that keep `same-versions` level with the other targets
     pins: Mapping[str, Package] = field(default_factory=dict)  # tried first
     upgrading: frozenset[str] = frozenset()  # packages whose newest release may move a pin
     preferred_cuda: int | None = None

@@ -21,6 +21,7 @@ from gpulock.solve.choices import solve
 from gpulock.solve.explain import Explainer
 from gpulock.solve.nodes import HARDWARE
 from gpulock.solve.solver import Failure, Solution
+from gpulock.solve.wording import as_written
 
 _ATTEMPTS = 1500  # for each change that is tried
 _MAX_LINES_LOOSENED = 4
@@ -83,7 +84,7 @@ class _Remedies:
         found = Version(solution.candidates[key].version.public)
         nearer = _nearer_versions(solution, key, line.requirement.specifier, found)[:_MAX_VERSIONS_TRIED]
         version = next((each for each in nearer if self._solved_within(line, f"=={each}")), found)
-        return f"`{line.name}=={version}` in place of `{line.requirement}` would work"
+        return f"`{line.name}=={version}` in place of `{as_written(line.requirement)}` would work"
 
     def _solved_within(self, line: Dependency, versions: str) -> Solution | None:
         requirement = copy(line.requirement)
@@ -124,7 +125,7 @@ class _Remedies:
             return None
         for line in self._lines[:_MAX_LINES_LOOSENED]:
             if self._solved(roots=self._with_line(line, replace(line, backend="cpu")), backends={}):
-                return f"`{line.requirement}, backend=cpu` would work, without the GPU"
+                return f"`{as_written(line.requirement)}, backend=cpu` would work, without the GPU"
         if self._solved(machine=replace(problem.machine, backend="cpu"), backend="cpu", backends={}):
             return f'`backend = "cpu"`{self._under_target()} would work, without the GPU'
         return None
@@ -132,7 +133,7 @@ class _Remedies:
     def _without_a_line(self) -> str | None:
         for line in self._lines[::-1][:_MAX_LINES_LOOSENED] if len(self._lines) > 1 else ():
             if self._solved(roots=self._with_line(line)):
-                return f"it would work without `{line.requirement}`, which could have a project of its own"
+                return f"it would work without `{as_written(line.requirement)}`, which could have a project of its own"
         return None
 
     def _unchecked(self) -> Iterator[str]:

@@ -18,6 +18,8 @@ from gpulock.solve.search import DeadEnd, Search, Unsolvable
 from gpulock.solve.selection import Selection
 from gpulock.solve.shelves import Shelves
 
+SAME_VERSIONS = "Set by `same-versions`, since another target has nothing newer."
+
 
 class SearchTooLong(GpulockError):
     pass
@@ -31,9 +33,10 @@ class Solver:
         applicable = (root for root in problem.roots if dependencies.applies(root.requirement))
         self.roots = [(root, dependencies.wants(root.requirement, is_root=True)) for root in applicable]
         self.root_wants = [want for _, wants in self.roots for want in wants]
-        for requirements, key in ((problem.constraints, "constraints"), (problem.overrides, "overrides")):
+        bounds = {"Set by `constraints`.": problem.constraints, "Set by `overrides`.": problem.overrides}
+        for why, requirements in (bounds | {SAME_VERSIONS: problem.agreed}).items():
             for requirement in filter(dependencies.applies, requirements):
-                self.root_wants.append(dependencies.bound(requirement, f"Set by `{key}`.", is_root=True))
+                self.root_wants.append(dependencies.bound(requirement, why, is_root=True))
         if problem.only_cuda:
             self.root_wants.append(cuda_choice(problem.only_cuda))
         self.selection = Selection(self.shelves, self.root_wants)

@@ -4,6 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+
+from gpulock.hardware.gpus import arch_of
+from gpulock.recipes.rules import Rule
 from gpulock.solve import ranges
 from gpulock.solve.nodes import Candidate, Want
 
@@ -17,6 +22,34 @@ def clause(sentence: str) -> str:
     """A rule's reason as part of a longer sentence. Other first words may be names, and keep their capital."""
     first, _, rest = sentence.rstrip(".").partition(" ")
     return f"{first.lower() if first in _ORDINARY_OPENINGS else first} {rest}".strip()
+
+
+def format_range(specifier: SpecifierSet) -> str:
+    """Lower bounds first, as people write them."""
+    return ",".join(sorted(map(str, specifier), key=lambda clause: ("=~><!".index(clause[0]), clause)))
+
+
+def as_written(requirement: Requirement) -> str:
+    return str(requirement).replace(str(requirement.specifier), format_range(requirement.specifier), 1)
+
+
+def summary(rule: Rule) -> str | None:
+    """What a rule did to a package, and why; None for a rule about how it is built or chosen."""
+    effects = {
+        "requires": ", ".join(map(as_written, rule.requires)),
+        "allows only": ", ".join(map(as_written, rule.constrains)),
+        "gets the extra": ", ".join(rule.extras),
+        "does without": ", ".join(rule.drops),
+        "needs Python": format_range(rule.python or SpecifierSet()),
+        "has code for": str(rule.code or ", ".join(rule.gfx)),
+        "needs at least": arch_of(rule.min_gpu) if rule.min_gpu else "",
+        "needs driver": rule.driver,
+        "loads": ", ".join(rule.libraries),
+        "loads cuDNN": format_range(rule.cudnn or SpecifierSet()),
+    }
+    if said := "; ".join(f"{verb} {what}" for verb, what in effects.items() if what):
+        return f"{said} ({clause(rule.why)})"
+    return clause(rule.why) if rule.cuda or rule.warn else None
 
 
 def describe(want: Want) -> str:

@@ -1,0 +1,105 @@
+"""The solver against exhaustive search, on small random graphs with cycles, extras, bounds and hardware needs."""
+
+import itertools
+import random
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from gpulock.hardware.gpus import parse_gpu
+from gpulock.hardware.machine import Machine
+from gpulock.index.model import IndexFile, Metadata
+from gpulock.manifest.model import Dependency, Manifest
+from gpulock.recipes.book import RecipeBook
+from gpulock.solve.explain import Explainer
+from gpulock.solve.held_back import Reasons
+from gpulock.solve.problem import Problem
+from gpulock.solve.solver import Solution, Solver
+
+NAMES = "abcde"
+# Each machine, with the CUDA labels that run on it.
+MACHINES = [
+    (Machine(gpus=(parse_gpu("A100"),), driver="470.182.03"), {"cu118"}),
+    (Machine(gpus=(parse_gpu("V100"),), driver="580.95.05"), {"cu118", "cu126"}),
+    (Machine(gpus=(parse_gpu("H100"),), driver="580.95.05"), {"cu118", "cu126", "cu130"}),
+]
+
+
+class Graph:
+    """A catalog in memory. Each release has requirements of its own, and others under the extra `x`."""
+
+    def __init__(self, rng):
+        self.releases = {name: {} for name in NAMES}
+        for name, number in itertools.product(NAMES, (1, 2, 3)):
+            version = Version(f"{number}{rng.choice(['', '', '', '+cu118', '+cu126', '+cu130'])}")
+            if rng.random() < 0.85:
+                self.releases[name][version] = {"": some_requirements(rng, 2), "x": some_requirements(rng, 1)}
+        self._files = {
+            name: [IndexFile("default", name, f"{name}-{each}-py3-none-any.whl", each, "") for each in releases]
+            for name, releases in self.releases.items()
+        }
+
+    def files(self, index, project):
+        return self._files[project]
+
+    def metadata(self, file, *, may_run_backend=True):
+        lines = self.releases[file.project][file.version]
+        requires = (*lines[""], *(Requirement(f"{line} ; extra == 'x'") for line in lines["x"]))
+        return Metadata(file.project, file.version, requires, frozenset("x"))
+
+    def in_background(self, work):
+        pass
+
+
+def some_requirements(rng, most):
+    ranges = ["", "", ">=2", "<3", "<2", "==2", "!=2", ">=3"]
+    count = rng.randint(0, most)
+    return [Requirement(f"{rng.choice(NAMES)}{rng.choice(['', '', '[x]'])}{rng.choice(ranges)}") for _ in range(count)]
+
+
+def installed_by(graph, picks, roots, constraints, labels):
+    """The packages that these picks install, or None if they break anything."""
+    pending, seen = list(roots), set()
+    for requirement in pending:
+        version = picks.get(requirement.name)
+        if version is None or version not in requirement.specifier:
+            return None
+        for extra in {"", *requirement.extras}:
+            if (requirement.name, extra) not in seen:
+                seen.add((requirement.name, extra))
+                pending += graph.releases[requirement.name][version][extra]
+    installed = {name: picks[name] for name, _ in seen}
+    used = {version.local for version in installed.values() if version.local}
+    bounded = all(installed[bound.name] in bound.specifier for bound in constraints if bound.name in installed)
+    return installed if bounded and len(used) <= 1 and used <= labels else None
+
+
+@pytest.mark.parametrize("batch", range(4))
+def test_agrees_with_exhaustive_search(batch):
+    outcomes = set()
+    for seed in range(batch * 150, (batch + 1) * 150):
+        rng = random.Random(seed)
+        graph, (machine, labels) = Graph(rng), rng.choice(MACHINES)
+        roots = [Requirement(rng.choice(NAMES)), *some_requirements(rng, 2)]
+        constraints = [each for each in some_requirements(rng, 1) if not each.extras]
+        every = itertools.product(*(graph.releases[name] or [None] for name in NAMES))
+        solvable = any(
+            installed_by(graph, dict(zip(NAMES, picks, strict=True)), roots, constraints, labels) for picks in every
+        )
+
+        manifest, lines = Manifest(Path("gpulock.toml")), tuple(map(Dependency, roots))
+        problem = Problem("t", machine, manifest, RecipeBook([]), lines, "3.12", "cuda", constraints=tuple(constraints))
+        result = Solver(problem, graph).solve()
+
+        assert isinstance(result, Solution) == solvable, f"seed {seed}"
+        outcomes.add(solvable)
+        if solvable:
+            picks = {name: candidate.version for name, candidate in result.candidates.items()}
+            assert installed_by(graph, picks, roots, constraints, labels) == picks, f"seed {seed}"
+            assert all(Reasons(result).chains(name)[0][0].startswith("the manifest") for name in picks), f"seed {seed}"
+            assert all(held.text for name in picks for held in Reasons(result).held_back(name)), f"seed {seed}"
+        else:
+            assert "the manifest" in "".join(Explainer(result.solver).lines(result.dead_end)), f"seed {seed}"
+    assert outcomes == {True, False}
