@@ -74,6 +74,12 @@ def parse_elf(view: View) -> Elf:
     )
 
 
+def mentions_symbol(path: Path, elf: Elf, symbol: str) -> bool:
+    """Whether the name is among those that the file offers to others or asks of them."""
+    names = elf.sections.get(".dynstr", Span(0, 0))
+    return bool(parse_file(path, lambda view: view.data.find(_encode(symbol) + b"\0", names.offset, names.end) >= 0))
+
+
 def write_run_path(path: Path, elf: Elf, folders: Sequence[str]) -> bool:
     """Overwrite the run path where it is stored. False, with nothing written, if the new one doesn't fit."""
     text = _encode(":".join(folders))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gpulock.binaries.elf import mentions_symbol
 from gpulock.binaries.libraries import library_of
 from gpulock.check.findings import Finding, Status, listing
 from gpulock.check.inventory import Installed
@@ -20,7 +21,7 @@ from gpulock.progress import count
 
 DRIVER_LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1", "nvcuda.dll")
 _SEVERITY = [Status.NOTE, Status.UNVERIFIED, Status.WARNING, Status.FAILED]
-_EXTENSION = re.compile(r"(?!lib)\w+\.so|\w+\.(cpython-|abi3|pypy)[\w-]*\.so")
+_TAGGED_MODULE = re.compile(r"\w+\.(cpython-|abi3|pypy)[\w-]*\.so")
 
 
 @dataclass(frozen=True)
@@ -158,9 +159,13 @@ class Libraries:
 
     def _roots(self, package: Installed) -> list[str]:
         files = [path for path in package.libraries if self._loader.is_native(path)]
-        modules = [path for path in files if _EXTENSION.fullmatch(os.path.basename(path))]
-        tagged = [path for path in modules if os.path.basename(path).count(".") > 1]
-        return tagged or modules or sorted(files, key=os.path.getsize)[-1:]
+        return list(filter(self._is_module, files)) or sorted(files, key=os.path.getsize)[-1:]
+
+    def _is_module(self, path: str) -> bool:
+        name, elf = os.path.basename(path), self._loader.read(path)
+        if _TAGGED_MODULE.fullmatch(name):
+            return True
+        return elf is not None and mentions_symbol(Path(path), elf, f"PyInit_{name.removesuffix('.so')}")
 
     def _examine(self, package: Installed) -> Iterator[_Fault]:
         closures = {path: self._loader.closure(path) for path in package.libraries if self._loader.is_native(path)}

@@ -32,7 +32,7 @@ def quick_check(plan: Plan, environ: Mapping[str, str], reporter: Reporter, mach
     # The libraries that the lock names were sought during the sync, which warned of those that the machine lacks.
     sought = {package.name for package in plan.packages if package.libraries}
     for finding in (*libraries.missing(), *libraries.too_old()):
-        if finding.status in (Status.WARNING, Status.FAILED):
+        if finding.status is Status.FAILED:
             reporter.warn(f"{finding.message}; {finding.remedy}")
         elif finding.status is Status.UNVERIFIED and not sought.issuperset(finding.packages):
             machine_reporter.warn(f"{finding.message}; {finding.remedy}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import shlex
+import signal
 import sys
 from collections.abc import Iterator
 
@@ -30,6 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
+    # Tests run in sessions of their own, which a scheduler's signal would miss: stop them as for Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     options = CheckOptions(args.target, args.test, args.hashes, args.require_gpu, args.timeout)
     if args.python is None:
         report = Project.find(reporter=terminal).check(options)
@@ -64,10 +67,17 @@ def _lines(finding: Finding, terminal: Terminal) -> Iterator[str]:
     padding = " " * (_STATUS_WIDTH - len(label))
     if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
         label = f"\033[{_COLOURS[finding.status]}m{label}\033[0m"
-    yield f"{label}{padding}{finding.area:{_AREA_WIDTH}}{finding.message}"
+    yield f"{label}{padding}{finding.area:{_AREA_WIDTH}}{_printable(finding.message)}"
     below = [*finding.details, *([f"hint: {finding.remedy}"] if finding.remedy else [])]
     below += [f"| {line}" for line in finding.log.splitlines()] if terminal.verbose else []
-    yield from (" " * (_STATUS_WIDTH + _AREA_WIDTH) + line for line in below)
+    yield from (" " * (_STATUS_WIDTH + _AREA_WIDTH) + _printable(line) for line in below)
+
+
+def _printable(text: str) -> str:
+    """Names come out of damaged files, and messages out of other people's programs."""
+    encoding = sys.stdout.encoding or "ascii"
+    plain = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text.expandtabs())
+    return plain.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _conclude(report: Report, terminal: Terminal) -> int:
