@@ -8,7 +8,7 @@ import shlex
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -86,8 +86,8 @@ class Builder:
 
     def dynamic_requires(self, package: Package) -> list[str]:
         """What the backend wants in its environment beyond `[build-system]`."""
-        label = f"Asking the backend of {package.name} what it needs"
-        with self._backend(package, label, compiling=False) as (backend, _):
+        self._reporter.detail(f"Asking the backend of {package.name} what it needs")
+        with self._backend(package, "", compiling=False) as (backend, _):
             return backend.requirements()
 
     def _inputs(self, package: Package) -> dict[str, Any]:
@@ -125,7 +125,7 @@ class Builder:
             tools = Tools.none(self._interpreter)
         wheels = [self._unpacked(requirement) for requirement in build.requires]
         origin = self._fetch(package)
-        with self._reporter.task(label), self._cache.staging() as root:
+        with self._reporter.task(label) if label else nullcontext(), self._cache.staging() as root:
             source = _prepare_source(package, origin, root / "source")
             workspace = Workspace(
                 root, source, make_environment(root / "env", self._interpreter, wheels, tools.environ)

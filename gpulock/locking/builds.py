@@ -36,8 +36,8 @@ class BuildPlan:
     tools: tuple[str, ...]
 
 
-def plan_build(solution: Solution, candidate: Candidate, declared: Sequence[Requirement]) -> BuildPlan:
-    """`declared` are the source's own build requirements."""
+def plan_builds(solution: Solution, candidate: Candidate, declared: Sequence[Requirement]) -> list[BuildPlan]:
+    """One for each toolchain that would do, best first. `declared` are the source's own build requirements."""
     problem, inspection = solution.solver.problem, solution.inspection(candidate)
     machine, settings = problem.machine, problem.settings(candidate.name)
     rules = [rule.build for rule in inspection.rules if rule.build]
@@ -47,15 +47,27 @@ def plan_build(solution: Solution, candidate: Candidate, declared: Sequence[Requ
     requires += [each for found in extensions.values() for rule in found for each in rule.requires]
     requires += [_exactly(solution, key) for key in extensions]
     tools = tuple(dict.fromkeys(tool for rule in rules for tool in rule.tools)) if machine.system == "linux" else ()
-    toolchain = _toolchain(solution, candidate, list(extensions), rules, tools)
-    gpus = [_compiled_for(gpu, toolchain.cuda if toolchain else ()) for gpu in machine.gpus]
+    constraints = tuple(each for rule in rules for each in rule.constrains)
+    roots, against = tuple(map(Dependency, requires)), tuple(extensions)
+    return [
+        BuildPlan(_build(solution, candidate, rules, toolchain), roots, constraints, against, toolchain, tools)
+        for toolchain in _toolchains(solution, candidate, against, rules, tools)
+    ]
+
+
+def _build(
+    solution: Solution, candidate: Candidate, rules: Sequence[BuildRule], toolchain: supply.Toolchain | None
+) -> Build:
+    problem, inspection = solution.solver.problem, solution.inspection(candidate)
+    settings = problem.settings(candidate.name)
+    gpus = [_compiled_for(gpu, toolchain.cuda if toolchain else ()) for gpu in problem.machine.gpus]
 
     def filled(*tables: Mapping[str, str]) -> dict[str, str]:
         return {name: _fill(value, gpus) for table in tables for name, value in table.items()}
 
     own_patches = (Patch(PurePath(name).name, read_text(problem.manifest.root / name)) for name in settings.patches)
     holds_code = toolchain is not None and any(rule.gpu_code for rule in rules)
-    build = Build(
+    return Build(
         env=filled(*(rule.env for rule in rules), settings.env),
         config_settings=filled(*(rule.config_settings for rule in rules), settings.config_settings),
         patches=(*(patch for rule in rules for patch in rule.patches), *own_patches),
@@ -66,8 +78,6 @@ def plan_build(solution: Solution, candidate: Candidate, declared: Sequence[Requ
         links=tuple(name for rule in rules for name in rule.links if name not in settings.without),
         metadata=inspection.metadata.origin,
     )
-    constraints = tuple(each for rule in rules for each in rule.constrains)
-    return BuildPlan(build, tuple(map(Dependency, requires)), constraints, tuple(extensions), toolchain, tools)
 
 
 def _extension_rules(
@@ -90,17 +100,17 @@ def _exactly(solution: Solution, key: str) -> Requirement:
     return line.requirement if line and line.requirement.url else Requirement(f"{host.name}=={host.version}")
 
 
-def _toolchain(
-    solution: Solution, candidate: Candidate, against: list[str], rules: Sequence[BuildRule], tools: tuple[str, ...]
-) -> supply.Toolchain | None:
+def _toolchains(
+    solution: Solution, candidate: Candidate, against: Sequence[str], rules: Sequence[BuildRule], tools: tuple[str, ...]
+) -> Sequence[supply.Toolchain | None]:
     inspection = solution.inspection(candidate)
     subject = inspection.subject
     host_cuda = max((solution.inspection(solution.candidates[key]).subject.cuda for key in against), default=())
     if subject.backend != "cuda" or not (host_cuda or fitness.compiles_cuda(subject, inspection.rules)):
-        return None
+        return [None]
     cuda = subject.cuda if fitness.compiles_cuda(subject, inspection.rules) else host_cuda[:1]
     libraries = {*inspection.libraries, *(name for rule in rules for name in rule.headers)}
-    return supply.toolchain_for(cuda, host_cuda or newest_cuda(solution), libraries, tools, subject.machine)
+    return supply.toolchains_for(cuda, host_cuda or newest_cuda(solution), libraries, tools, subject.machine)
 
 
 def _compiled_for(gpu: Gpu, cuda: Numbers) -> Gpu:

@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from gpulock.errors import GpulockError
 from gpulock.hardware.tables import dotted, numbers
 from gpulock.lockfile.model import NATIVE_CHANNEL, RUNTIME, Build, LockedFile, LockedTarget, NativeSet, Package
-from gpulock.locking.builds import BuildPlan, plan_build
+from gpulock.locking.builds import BuildPlan, plan_builds
 from gpulock.locking.catalog import TargetCatalog
 from gpulock.manifest.digest import inputs_digest
 from gpulock.manifest.model import Dependency
@@ -113,9 +113,8 @@ class EntryMaker:
                 f"{candidate} is needed to build itself: {' > '.join(self._building)} > {candidate.name}"
             )
         problem = solution.solver.problem
-        plan = plan_build(
-            solution, candidate, self._catalog.metadata(candidate.file, may_run_backend=False).build_requires
-        )
+        declared = self._catalog.metadata(candidate.file, may_run_backend=False).build_requires
+        plan, toolchain = self._first_supplied(plan_builds(solution, candidate, declared), candidate, problem)
         earlier = previous.build.requires if previous and previous.build else ()
         # Versions that the environment has come first: an extension built with another numpy may not load.
         pins = {**pins_of(earlier, problem), **runtime}
@@ -124,7 +123,18 @@ class EntryMaker:
         self._building.append(candidate.name)
         requires = self.packages(self._solved(inner, f"the build requirements of {candidate}"), earlier)
         self._building.pop()
-        return replace(plan.build, requires=requires, toolchain=self._add_toolchain(plan, candidate, problem))
+        return replace(plan.build, requires=requires, toolchain=toolchain)
+
+    def _first_supplied(
+        self, plans: Sequence[BuildPlan], candidate: Candidate, problem: Problem
+    ) -> tuple[BuildPlan, str | None]:
+        failures = []
+        for plan in plans:
+            try:
+                return plan, self._add_toolchain(plan, candidate, problem)
+            except NoCondaSolution as error:
+                failures.append(error)
+        raise failures[0]
 
     def _solved(self, problem: Problem, what: str) -> Solution:
         result = Solver(problem, self._catalog).solve()

@@ -123,18 +123,31 @@ def can_supply_compiler(cuda: Numbers, machine: Machine) -> bool:
     return machine.system == "linux" and cuda[0] >= _table()["toolchain"]["conda-from"]
 
 
-def toolchain_for(
-    cuda: Numbers, hint: Numbers, libraries: Collection[str], tools: Iterable[str], machine: Machine
+def toolchains_for(
+    cuda: Numbers, hint: Numbers, libraries: Collection[str], tools: Collection[str], machine: Machine
+) -> list[Toolchain]:
+    """Best first, since conda-forge and its mirrors don't have every library for every minor version.
+
+    `hint` is the CUDA version of what the source is built against, to be matched where that is possible.
+    """
+    if own_compiler_fits(cuda, machine):
+        return [_toolchain(numbers(machine.toolkit or ""), True, libraries, tools, machine)]
+    best = _compiler_version(cuda, hint, machine)
+    if not can_supply_compiler(cuda, machine):
+        return [_toolchain(best, True, libraries, tools, machine)]
+    # An older nvcc comes before a newer, whose code may need newer libraries.
+    others = sorted(_knowing_gpus(cuda[:1], machine), key=lambda each: (each > best, abs(each[1] - best[1])))
+    return [_toolchain(version, False, libraries, tools, machine) for version in dict.fromkeys((best, *others))]
+
+
+def _toolchain(
+    version: Numbers, own: bool, libraries: Collection[str], tools: Iterable[str], machine: Machine
 ) -> Toolchain:
-    """`hint` is the CUDA version of what the source is built against, to be matched where that is possible."""
     settings = _table()["toolchain"]
-    own = own_compiler_fits(cuda, machine)
-    version = numbers(machine.toolkit or "") if own else _compiler_version(cuda, hint, machine)
-    own = own or not can_supply_compiler(cuda, machine)
     if machine.system != "linux":
         return Toolchain(version, own)
     conda = list(tools)
-    gcc = min(settings["gcc"], toolkits.newest_gcc(version))
+    gcc = min(settings["gcc-for"].get(dotted(version), settings["gcc"]), toolkits.newest_gcc(version))
     own_gcc_fits = own and machine.compiler and toolkits.accepts_compiler(version, machine.compiler)
     if not own_gcc_fits and gcc >= settings["oldest-gcc"]:
         conda.append(f"{settings['compiler'][machine.platform]}={gcc}")
@@ -151,11 +164,15 @@ def toolchain_for(
     return Toolchain(version, False, tuple(conda), (toolkit, *wheels))
 
 
-def _compiler_version(cuda: Numbers, hint: Numbers, machine: Machine) -> Numbers:
-    """Among the toolkits that know the GPUs: the hinted one, else the newest that the driver fully supports."""
+def _knowing_gpus(cuda: Numbers, machine: Machine) -> list[Numbers]:
     known = toolkits.toolkit_versions(cuda) or [(*cuda, 0)[:2]]
     exact = [each for each in known if all(toolkits.compiles_for(each, gpu.capability) for gpu in machine.gpus)]
-    usable = exact or [each for each in known if serves_gpus(each, machine)] or known
+    return exact or [each for each in known if serves_gpus(each, machine)] or known
+
+
+def _compiler_version(cuda: Numbers, hint: Numbers, machine: Machine) -> Numbers:
+    """Among the toolkits that know the GPUs: the hinted one, else the newest that the driver fully supports."""
+    usable = _knowing_gpus(cuda, machine)
     if hint[:2] in usable:
         return hint[:2]
     driver = toolkits.cuda_of_driver(machine.driver_version) if machine.driver_version else usable[0]
