@@ -51,12 +51,8 @@ def parse_lock(text: str, path: Path) -> Lock:
         problem = f"the format is {version}, and this gpulock reads up to {FORMAT_VERSION}"
         raise document.error("version", problem, "upgrade gpulock")
     document.allow_only(("version", "indexes", "targets", "files"))
-    files = {
-        (index, name): _read_file(index, name, rows.table(name))
-        for index, rows in document.subtables("files").items()
-        for name in rows
-    }
-    targets = {name: _read_target(name, table, files) for name, table in document.subtables("targets").items()}
+    files = read_files(document)
+    targets = {name: read_target(name, table, files) for name, table in document.subtables("targets").items()}
     return Lock(targets, document.text_map("indexes"))
 
 
@@ -79,6 +75,14 @@ _word = _matching(r"[A-Za-z0-9_][A-Za-z0-9_.+-]*", "a plain name")
 _inner_path = _matching(r"(?!(.*[/\\])?\.\.([/\\]|$))[^/\\:][^:]*", "a relative path that stays inside its folder")
 
 
+def read_files(document: Table) -> Files:
+    return {
+        (index, name): _read_file(index, name, rows.table(name))
+        for index, rows in document.subtables("files").items()
+        for name in rows
+    }
+
+
 def _read_file(index: str, name: str, row: Table) -> LockedFile:
     row.allow_only(("size", "sha256"))
     sha256 = row.convert("sha256", row.required("sha256"), _sha256)
@@ -93,7 +97,7 @@ def _listed(table: Table, key: str, index: str, name: str, files: Files) -> Lock
     return files[index, name]
 
 
-def _read_target(name: str, table: Table, files: Files) -> LockedTarget:
+def read_target(name: str, table: Table, files: Files) -> LockedTarget:
     table.allow_only(
         (
             *("inputs", "probed", "python", "python-range", "backend", "groups", "direct", "unreachable", "notes"),
@@ -147,10 +151,10 @@ def _read_packages(table: Table, key: str, files: Files) -> tuple[Package, ...]:
     for row in rows.values():
         if missing := [name for name in row.texts("dependencies") if name not in rows]:
             raise row.error("dependencies", f"{missing[0]} is not locked", "restore the file from version control")
-    return tuple(_read_package(name, row, files) for name, row in rows.items())
+    return tuple(read_package(name, row, files) for name, row in rows.items())
 
 
-def _read_package(name: str, table: Table, files: Files) -> Package:
+def read_package(name: str, table: Table, files: Files) -> Package:
     table.allow_only(
         (
             *("version", "file", "index", "source", "groups", "dependencies", "extras", "stands-for", "imports"),

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from gpulock.errors import GpulockError, MalformedFile, SeveralErrors, UsageError, did_you_mean
+from gpulock.errors import GpulockError, SeveralErrors, UsageError, did_you_mean
 from gpulock.hardware.machine import Machine
+from gpulock.lockfile.conflicts import salvage
 from gpulock.lockfile.model import Lock
-from gpulock.lockfile.read import ConflictedLock, parse_lock, read_lock
+from gpulock.lockfile.read import ConflictedLock, read_lock
 from gpulock.lockfile.write import write_lock
 from gpulock.locking.locker import Locker, Upgrade
 from gpulock.locking.outcome import LockOutcome
@@ -73,22 +73,10 @@ def _previous_lock(manifest: Manifest, reporter: Reporter) -> tuple[Lock, bool]:
     try:
         return read_lock(manifest.lock_path), True
     except ConflictedLock as conflict:
-        merged = Lock()
-        for text in conflict.sides:
-            with suppress(MalformedFile):
-                merged = _merged(merged, parse_lock(text, manifest.lock_path))
-        reporter.info(f"Mending the merge conflict in {manifest.lock_path.name}")
-        return merged, False
-
-
-def _merged(ours: Lock, theirs: Lock) -> Lock:
-    """Where both sides pin a package, the newer pin is kept: one of them upgraded it."""
-    targets = dict(ours.targets)
-    for name, target in theirs.targets.items():
-        both = [*targets.get(name, target).packages, *target.packages]
-        packages = {package.name: package for package in sorted(both, key=lambda package: Version(package.version))}
-        targets[name] = replace(target, inputs="merged", packages=tuple(packages.values()))
-    return Lock(targets, {**ours.indexes, **theirs.indexes})
+        salvaged = salvage(conflict)
+        pins = count(len({each.name for target in salvaged.targets.values() for each in target.packages}), "pin")
+        reporter.info(f"Mending the merge conflict in {manifest.lock_path.name}, from the {pins} that it still shows")
+        return salvaged, False
 
 
 def _probed_machines(previous: Lock, add_this_machine: bool, reporter: Reporter) -> dict[str, Machine]:
