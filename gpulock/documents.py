@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import os
+import re
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,6 +16,15 @@ from gpulock.errors import GpulockError, MalformedFile, did_you_mean
 T = TypeVar("T")
 
 MAX_HANDWRITTEN_BYTES = 1 << 20
+
+# What a line that is not TOML looks like, and its likely cause. The first match wins.
+_TOML_SLIPS = {
+    r"^([<=>|])\1{6}": "that is a git conflict marker; finish the merge in this file",
+    r"^\s*```": "that is a Markdown fence, pasted with the text; delete it",
+    r"[\xa0\u2000-\u200d\u3000\ufeff]": "the line holds an invisible character from a web page; type it again",
+    r'"[^"]*\\': "a backslash in double quotes starts an escape; write paths with `/`",
+    "=": 'text and versions need straight quotes, as in `driver = "535.104.05"`',
+}
 
 
 class Decimal(str):
@@ -59,7 +69,7 @@ def parse_toml(text: str, path: Path) -> Table:
         return Table(tomli.loads(text, parse_float=Decimal), path)
     except tomli.TOMLDecodeError as error:
         line = "".join(text.split("\n")[error.lineno - 1 : error.lineno])
-        hints = ['text and versions need straight quotes, as in `driver = "535.104.05"`'] if "=" in line else []
+        hints = [hint for sign, hint in _TOML_SLIPS.items() if re.search(sign, line)][:1]
         problem = f"line {error.lineno}, column {error.colno}: {error.msg[0].lower()}{error.msg[1:]}"
         raise MalformedFile(path, problem, hints=hints) from error
     except (RecursionError, ValueError) as error:

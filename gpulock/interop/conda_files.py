@@ -45,6 +45,7 @@ def read_environment(draft: Draft, path: Path) -> None:
 def _compose(path: Path) -> yaml.Node | None:
     """Nodes keep their line numbers, and BaseLoader keeps 3.10 as text. YAML forbids tabs, which editors put in."""
     text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(4), read_text(path)).replace("\t", " ")
+    text = re.sub(r"(?m)^```.*", "", text)  # pasted from a README
     try:
         document: yaml.Node | None = yaml.compose(text.replace("\u00a0", " "), yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:

@@ -1,0 +1,85 @@
+"""The manifest and the lockfile as editors, PowerShell and git leave them."""
+
+import shutil
+
+import pytest
+
+from gpulock.errors import MalformedFile
+from gpulock.project import Project
+from tests.support.git import commit_all, git
+from tests.support.packages import Release
+
+CLEAN = """
+dependencies = ["typing-extensions"]
+python = "3.10"
+[targets.box]
+gpu = "RTX 2070"
+driver = "535"
+[packages.typing-extensions]
+backend = "cpu"
+"""
+AS_TYPED = """
+dependencies\t=\t["TYPING_Extensions"]
+python = 3.10
+[targets.box]
+\tplatform = "Linux-X86_64"
+\tgpu = "nvidia geforce rtx 2070"
+\tdriver = 535
+[packages.Typing_Extensions]
+backend = "CPU"
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_both_files_mean_the_same_however_they_are_saved(gpulock, index, encoding):
+    index.add(Release("typing-extensions", "4.0"))
+    manifest = gpulock.manifest(CLEAN)
+    clean = Project.find(gpulock.root).lock().lock
+    manifest.write_text(AS_TYPED, encoding=encoding, newline="\r\n")
+    gpulock.lock_path.write_text(gpulock.read("gpulock.lock"), encoding=encoding, newline="\r\n")
+    project = Project.find(gpulock.root)
+    assert project.read_lock() == clean
+    assert not project.stale_reasons()
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("<<<<<<< HEAD", "conflict marker"),
+        ("```toml", "Markdown fence"),
+        ('python =\xa0"3.10"', "invisible character"),
+        ('dependencies = ["ours @ libs\\ours"]', "backslash"),
+        ("python = “3.10”", "straight quotes"),
+    ],
+)
+def test_a_line_that_is_not_toml_gets_its_cause(gpulock, line, cause):
+    gpulock.manifest(f"# ours\n{line}\n")
+    with pytest.raises(MalformedFile, match="line 2") as caught:
+        Project.find(gpulock.root)
+    assert cause in caught.value.hints[0]
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+@pytest.mark.parametrize("style", ["merge", "diff3"])
+def test_lock_mends_a_merge_conflict_and_keeps_both_sides_pins(gpulock, index, style):
+    def lock_and_commit(first="", last="", **options):
+        gpulock.manifest(f'dependencies = [\n{first}\n"base",\n\n"moved",\n{last}\n]\n[targets.box]\n')
+        Project.find(gpulock.root).lock(**options)
+        commit_all(gpulock.root)
+
+    names = ("base", "moved", "ours", "theirs")
+    index.add(*(Release(name, "1") for name in names))
+    lock_and_commit()
+    index.add(Release("moved", "2"))
+    git(gpulock.root, "checkout", "-b", "side")
+    lock_and_commit(first='"theirs",', upgrade_packages=["moved"])
+    git(gpulock.root, "checkout", "main")
+    lock_and_commit(last='"ours",')
+    git(gpulock.root, "-c", f"merge.conflictStyle={style}", "merge", "side", check=False)
+    assert "<<<<<<<" in gpulock.read("gpulock.lock")
+
+    index.add(*(Release(name, "3") for name in names))
+    assert "`gpulock lock` mends it" in gpulock("sync", "--locked", code=2).stderr
+    gpulock("lock", env={"GPULOCK_CACHE_DIR": gpulock.cache.with_name("empty-cache")})
+    versions = {package.name: package.version for package in Project.find(gpulock.root).locked_target().packages}
+    assert versions == {"base": "1", "moved": "2", "ours": "1", "theirs": "1"}
