@@ -62,7 +62,7 @@ class Indexes:
         self.offline = offline or os.environ.get("GPULOCK_OFFLINE", "").lower() not in ("", "0", "false", "no")
         self._addresses = dict(addresses)
         self._vendors: set[str] = set()
-        self._cutoff = exclude_newer and exclude_newer.astimezone(timezone.utc).isoformat()
+        self._cutoff = exclude_newer.astimezone(timezone.utc).isoformat() if exclude_newer else None
         self._refresh = refresh
         self._transport = Transport(reporter, self.offline, patience)
         self._pages = Pages(self._transport, cache)
