@@ -18,6 +18,7 @@ from gpulock.index.addresses import is_local, local_path
 from gpulock.index.client import Indexes
 from gpulock.index.direct import resolve_direct
 from gpulock.index.model import OtherProject
+from gpulock.interop import knowledge
 from gpulock.interop.draft import Draft, Origin, Unusable
 from gpulock.interop.locations import is_location, located_line
 from gpulock.lockfile.write import write_lock
@@ -26,6 +27,7 @@ from gpulock.manifest.model import DEFAULT_INDEX, EXTRA_PREFIX, MAIN_GROUP, Depe
 from gpulock.manifest.read import find_manifest, parse_name
 from gpulock.manifest.requirements import parse_dependency, without_credentials
 from gpulock.project import Project
+from gpulock.recipes.book import RecipeBook
 from gpulock.store.cache import Cache
 from gpulock.sync.options import SyncOptions
 from gpulock.sync.targets import first_folder
@@ -131,6 +133,9 @@ def _check(dependency: Dependency, manifest: Manifest, args: argparse.Namespace)
         raise UsageError(f"`{name}` is this project, which is always installed, editable")
     if args.editable and not (url and is_local(url) and local_path(url, manifest.root).is_dir()):
         raise UsageError(f"`{name}` can't be editable: only a folder can")
+    row = None if url or args.index else knowledge.find("packages", "rename", name)
+    if row and "backend" not in row and not RecipeBook.for_manifest(manifest).family(name):
+        raise UsageError(f"`{name}` is not the package that you want: {row['why']}", hints=[f"add `{row['to']}`"])
     if args.index and url:
         raise UsageError(f"`{name}` comes from an address of its own, and so from no index")
 

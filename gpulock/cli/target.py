@@ -106,7 +106,7 @@ def _add(editor: ManifestEditor, args: argparse.Namespace, terminal: Terminal) -
     editor = ManifestEditor(editor.path)  # it may have been edited during that wait
     editor.add_target(name, keys)
     editor.save()
-    terminal.info(f"Added to {editor.path.name}:\n\n{format_section(('targets', name), keys)}")
+    terminal.info(f"Added to {editor.path.name}:\n\n{format_section(editor.own_keys('targets', name), keys)}")
     if machine.system == "linux" and "glibc" not in keys:
         terminal.info(f"glibc {machine.glibc} is assumed; `ldd --version` on that machine prints its own.")
     terminal.info("`gpulock lock` solves for it.")

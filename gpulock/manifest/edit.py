@@ -51,6 +51,10 @@ class ManifestEditor:
         elif self._toml.get(self._own) is None:
             self._toml.add_table(self._own, {})
 
+    def own_keys(self, *keys: str) -> Keys:
+        """Where one of gpulock's own keys stands in this file."""
+        return (*self._own, *keys)
+
     def set(self, keys: Keys, value: object) -> None:
         """One of gpulock's own keys, such as `("indexes", "lab")`."""
         self._toml.set((*self._own, *keys), value)

@@ -9,11 +9,11 @@ from tests.support.toolkits import write_program
 
 # Each prints what the shell would offer for the line in $LINE. zsh's own functions work only at a prompt.
 DRIVERS = {
-    "bash": 'source script; read -ra COMP_WORDS <<< "$LINE."; COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); '
+    "bash": 'source ./script; read -ra COMP_WORDS <<< "$LINE."; COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); '
     'COMP_WORDS[COMP_CWORD]=${COMP_WORDS[COMP_CWORD]%.}; _gpulock; echo "${COMPREPLY[@]}"',
-    "zsh": 'compdef() {}; compadd() { shift; echo ${(M)@:#$words[CURRENT]*} }; source ./script; words=("${(@s: :)LINE}"); '
-    "CURRENT=$#words; _gpulock",
-    "fish": "source script; complete -C $LINE | cut -f1",
+    "zsh": "compdef() {}; compadd() { shift; echo ${(M)@:#$words[CURRENT]*} }; source ./script; "
+    'words=("${(@s: :)LINE}"); CURRENT=$#words; _gpulock',
+    "fish": "source ./script; complete -C $LINE | cut -f1",
 }
 OFFERS = {
     "gpulock ta": {"target"},

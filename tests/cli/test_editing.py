@@ -1,10 +1,8 @@
 """`init`, `add`, `remove` and `tree`."""
 
-import os
-import subprocess
-
 import pytest
 
+from tests.support.git import commit_all
 from tests.support.packages import Release, write_source, write_wheel
 
 START = "vendor-indexes = false  # ours alone\ndependencies = []\n"
@@ -55,26 +53,35 @@ def test_add_and_remove_keep_an_existing_environment_in_step(project):
     project("lock", "--check")
 
 
-@pytest.mark.parametrize(
-    ("arguments", "code"),
-    [
-        (["add", "plots", "base>=9"], 1),
-        (["add", "absent"], 1),
-        (["add", "plots=="], 2),
-        (["add", "plots, backend=cude"], 2),
-        (["add", "plots", "--index", "nowhere"], 2),
-        (["add", "plots", "--editable"], 2),
-        (["add", "plots", "--extra", "gpu"], 2),
-        (["add", "plots", "--group", "a b"], 2),
-        (["add", "./absent"], 2),
-        (["remove", "base", "plots"], 2),
-    ],
-)
-def test_a_change_that_fails_leaves_both_files_as_they_were(project, arguments, code):
+FAILING_CHANGES = [
+    (["add", "plots", "base>=9"], 1, "are as they were"),
+    (["add", "plots=="], 2, "is not a requirement"),
+    (["add", "plots, backend=cude"], 2, "did you mean `cuda`"),
+    (["add", "pytorch"], 2, "add `torch`"),
+    (["add", "plots", "--index", "nowhere"], 2, "no index `nowhere`"),
+    (["add", "plots", "--editable"], 2, "only a folder"),
+    (["add", "plots", "--extra", "gpu"], 2, "--group"),
+    (["add", "./absent"], 2, "no such folder"),
+    (["remove", "base", "plots"], 2, "`plots` is not in"),
+]
+
+
+def test_a_change_that_fails_leaves_both_files_as_they_were(project):
     project("add", "base")
     before = project.read("gpulock.toml"), project.read("gpulock.lock")
-    project(*arguments, code=code)
-    assert (project.read("gpulock.toml"), project.read("gpulock.lock")) == before
+    for arguments, code, message in FAILING_CHANGES:
+        assert message in project(*arguments, code=code).stderr
+        assert (project.read("gpulock.toml"), project.read("gpulock.lock")) == before
+
+
+def test_an_edit_to_the_projects_own_requirements_is_locked_before_it_is_saved(gpulock, index):
+    index.add(Release("base", "4.0"), Release("base", "5.0"), Release("plots", "2.0"))
+    write_source(Release("paper", "1.0", ["base<5", "plots"]), gpulock.root)
+    gpulock.write("pyproject.toml", gpulock.read("pyproject.toml") + "[tool.gpulock]\n")
+    gpulock("add", "base>=5")
+    gpulock("remove", "plots")
+    gpulock("lock", "--check")
+    assert gpulock.versions() == {"paper": "1.0", "base": "5.0"}
 
 
 def test_options_become_the_packages_settings(project, serve):
@@ -92,9 +99,7 @@ def test_finds_the_names_of_paths_and_repositories(project, tmp_path):
     write_source(Release("tools", "0.1"), project.root / "libs/ours")
     write_wheel(Release("vendored", "0.2"), project.root / "libs")
     repository = write_source(Release("theirs", "0.3"), tmp_path / "paper-code")
-    git = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.org", "-C", repository]
-    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Start"]):
-        subprocess.run([*git, *command], check=True, env=os.environ | {"GIT_CONFIG_GLOBAL": os.devnull})
+    commit_all(repository)
     project("add", "--editable", "./ours", cwd=project.root / "libs")
     project("add", "libs/vendored-0.2-py3-none-any.whl", f"git+{repository.as_uri()}")
     assert project.versions() == {"tools": "0.1", "vendored": "0.2", "theirs": "0.3"}

@@ -14,6 +14,7 @@ from gpulock.lockfile.write import write_lock
 from gpulock.manifest.digest import inputs_digest
 from gpulock.manifest.read import read_manifest
 from tests.support.command import Gpulock
+from tests.support.git import commit_all
 from tests.support.packages import Release, write_source, write_wheel
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -123,8 +124,7 @@ def test_pip_and_uv_install_from_both_formats(installers, gpulock, index, serve,
     write_source(Release("local", "1.0"), gpulock.root / "local")
     repository = tmp_path / "repository"
     write_source(Release("cloned", "1.0"), repository / "python")
-    for command in ("init", "add .", "-c user.name=Test -c user.email=test@example.org commit -m First"):
-        subprocess.run(["git", *command.split()], cwd=repository, check=True, capture_output=True)
+    commit_all(repository)
     gpulock.manifest(f"""
         dependencies = [
             "alpha",

@@ -1,21 +1,12 @@
-import os
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.support.packages import Release
+from tests.support.git import git
+from tests.support.packages import Release, write_source
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "import"
-
-
-def git(folder, *arguments, date="2019-10-31T23:30:00-02:00"):
-    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false"]
-    environment = os.environ | {"GIT_COMMITTER_DATE": date}
-    subprocess.run(
-        ["git", *identity, *map(str, arguments)], cwd=folder, env=environment, check=True, capture_output=True
-    )
 
 
 def test_a_manifest_is_replaced_only_on_request(gpulock):
@@ -61,17 +52,43 @@ def test_unpinned_requirements_resolve_as_they_did_for_the_authors(gpulock, inde
     assert gpulock.versions() == {"alpha": "1.0"}
 
 
+def test_a_project_whose_own_lines_were_rewritten_still_syncs(gpulock, index):
+    index.add(Release("scikit-learn", "1.0"))
+    write_source(Release("paper", "1.0", ["sklearn"]), gpulock.root)
+    gpulock("import", "pyproject.toml")
+    assert gpulock("run", "python", "-c", "import paper, scikit_learn; print('ran')").stdout == "ran\n"
+
+
+def revive(gpulock, file, as_of):
+    shutil.copy(FIXTURES / file, gpulock.root)
+    gpulock("import", Path(file).name, "--as-of", as_of)
+    gpulock.manifest("vendor-indexes = false\n" + gpulock.read("gpulock.toml"))
+    gpulock.env["XDG_DATA_HOME"] = gpulock.cache.with_name("data")  # for a Python that gpulock supplies
+    gpulock("sync", timeout=1800)
+
+
+@pytest.mark.live
+def test_a_chainer_repo_of_2019_comes_to_life(live_gpulock):
+    revive(live_gpulock, "chainer-2019/requirements.txt", "2019-10-31")
+    assert live_gpulock.python("import chainer; print(chainer.__version__)") == "6.4.0"
+    live_gpulock("target", "add", "lab", "--gpu", "RTX 2070", "--driver", "535")
+    live_gpulock("lock")
+    assert live_gpulock.versions("lab")["cupy-cuda101"] == "6.4.0"
+
+
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("file", "as_of", "module", "version"),
-    [
-        ("chainer-2019/requirements.txt", "2019-10-31", "chainer", "6.4.0"),
-        ("torch-2022/environment.yml", "2022-08-31", "torch", "1.11.0"),
-    ],
-)
-def test_an_old_repo_comes_to_life(live_gpulock, file, as_of, module, version):
-    shutil.copy(FIXTURES / file, live_gpulock.root)
-    live_gpulock("import", Path(file).name, "--as-of", as_of)
-    live_gpulock.manifest("vendor-indexes = false\n" + live_gpulock.read("gpulock.toml"))
-    live_gpulock("sync", timeout=1800)
-    assert live_gpulock.python(f"import {module}; print({module}.__version__)").startswith(version)
+def test_a_torch_environment_of_2022_comes_to_life(live_gpulock):
+    revive(live_gpulock, "torch-2022/environment.yml", "2022-08-31")
+    assert live_gpulock.python("import torch, torchvision; print(torch.__version__)").startswith("1.11.0")
+
+
+@pytest.mark.live
+def test_a_repo_from_before_build_backends_is_installed_editable(live_gpulock):
+    gpulock = live_gpulock
+    gpulock.write("requirements.txt", "-e .\n")
+    gpulock.write("setup.py", "import setuptools\nsetuptools.setup(name='old', version='1', py_modules=['old'])\n")
+    gpulock.write("old.py", "")
+    gpulock("import", "requirements.txt", "--as-of", "2018-06-01")
+    gpulock("sync", env={"XDG_DATA_HOME": gpulock.cache.with_name("data")})
+    where = gpulock("run", "python", "-I", "-c", "import old; print(old.__file__)").stdout
+    assert where == f"{gpulock.root / 'old.py'}\n"
