@@ -103,18 +103,19 @@ def _relocate(
     """Replace run paths into folders that won't last with ones relative to the file. Says whether it changed."""
     elf, here = binaries[name], _installed_folder(name)
     fleeting = {form for folder in (cache, workspace.source) for form in (folder, folder.resolve())}
+    # Some build scripts leave their quotes in.
+    plain = {folder: Path(os.path.normpath(folder.strip("'\""))) for folder in elf.run_path}
     kept = [
         folder
         for folder in elf.run_path
-        if folder != RESERVED_RUN_PATH
-        and not any(Path(os.path.normpath(folder)).is_relative_to(each) for each in fleeting)
+        if folder != RESERVED_RUN_PATH and not any(plain[folder].is_relative_to(each) for each in fleeting)
     ]
     needed = [other for other in binaries if posixpath.basename(other) in elf.needed]
     if len(kept) == len(elf.run_path) and not set(needed) & set(bundled):
         return False
     wanted = [folder for other in needed if (folder := _installed_folder(other))]
     site = workspace.site_packages  # a framework's libraries are at the same place in the real environment
-    wanted += [os.path.relpath(folder, site) for folder in elf.run_path if Path(folder).is_relative_to(site)]
+    wanted += [os.path.relpath(folder, site) for folder in plain.values() if folder.is_relative_to(site)]
     relative = [f"$ORIGIN/{posixpath.relpath(folder, here)}".removesuffix("/.") for folder in wanted] if here else []
     folders = list(dict.fromkeys([*relative, *kept])) or ["$ORIGIN"]  # old loaders read an empty one as "."
     if not write_run_path(tree / name, elf, folders):

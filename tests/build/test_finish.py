@@ -25,7 +25,7 @@ def test_a_library_left_outside_the_wheel_is_bundled_and_found_with_the_cache_go
     commands = """set -e
         cc -shared -fPIC inner.c -Wl,-soname,libinner.so.1 -o $PREFIX/lib/libinner.so
         cc -shared -fPIC -march=native outer.c -L$PREFIX/lib -linner -o wheel/demo/outer.so \
-            -Wl,-rpath,$PWD:$PREFIX/lib:$SITE/framework/lib:/opt/site/lib
+            -Wl,-rpath,$PWD:"'$PREFIX/lib'":$SITE/../../../lib:$SITE/framework/lib:/opt/site/lib
     """
     code = (
         "int inner(void);\n#ifdef __AVX__\n#error built for this CPU\n#endif\nint outer(void) { return inner() + 1; }"
