@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,12 +11,12 @@ from gpulock.check.findings import CheckOptions, Finding, Status, listing, or_el
 from gpulock.check.gpu_code import gpu_code
 from gpulock.check.inventory import Interpreter
 from gpulock.check.knowledge import Known
-from gpulock.check.libraries import DRIVER_LIBRARIES, Expectations, Libraries, driver_library
+from gpulock.check.libraries import DRIVER_LIBRARIES, Expectations, Libraries
 from gpulock.check.loader import Loader
-from gpulock.check.trials import Runner, choose_trials
+from gpulock.check.shadows import driver_library, second_cuda
+from gpulock.check.trials import Attempt, Runner, choose_trials
 from gpulock.check.verdicts import judge
 from gpulock.hardware.machine import Machine
-from gpulock.native import runtime
 from gpulock.progress import Reporter, count
 from gpulock.store.wheels import processors
 
@@ -46,12 +45,11 @@ class Examination:
         trials = list(choose_trials(self.known, self.direct, self.options.tests))
         short = [trial for trial in trials if not trial.is_long]
         also = f", and running {count(len(short), 'smoke test')}" if short else ""
-        with ThreadPoolExecutor(min(processors(), _MOST_AT_ONCE)) as pool:
+        with ThreadPoolExecutor(min(processors(), _MOST_AT_ONCE)) as pool, reporter.task(f"Reading the binaries{also}"):
             try:
-                with reporter.task("Reading the binaries" + also):
-                    attempting = pool.map(runner.attempt, short)
-                    findings, excused = self._binaries()
-                    attempts = list(attempting)
+                attempting = pool.map(runner.attempt, short)
+                libraries, code = self._trace_libraries(), self._gpu_code()
+                attempts = list(attempting)
             except BaseException:
                 runner.cancelled.set()
                 pool.shutdown(cancel_futures=True)
@@ -59,43 +57,46 @@ class Examination:
         for trial in (trial for trial in trials if trial.is_long):
             with reporter.task(f"Testing {trial}"):
                 attempts.append(runner.attempt(trial))
-        gpus = listing(self.here.gpus) if len(self.here.gpus) == 1 else "the first GPU"
-        excused |= set() if self.here.gpus else set(DRIVER_LIBRARIES)
+        findings = [*self._about_libraries(libraries, attempts), *code]
+        excused = {*(libraries.excused if libraries else ()), *(() if self.here.gpus else DRIVER_LIBRARIES)}
         has_cause = any(each.status in (Status.WARNING, Status.FAILED) for each in (*earlier, *findings))
         remedy = (
             "this may follow from what is found above; `-v` shows the traceback" if has_cause else self.trial_remedy
         )
+        gpus = listing(self.here.gpus) if len(self.here.gpus) == 1 else "the first GPU"
         judged = [found for attempt in attempts for found in judge(attempt, gpus, excused, remedy)]
-        return findings + list(_without_repeats(judged))
+        return [*findings, *_without_repeats(judged)]
 
-    def _binaries(self) -> tuple[list[Finding], set[str]]:
-        """The findings, and the libraries that this machine needn't have."""
-        has_nvidia = self.meant_for.gpu_backend == "cuda"
-        code = gpu_code(self.known, self.meant_for, self.code_remedy) if has_nvidia else []
+    def _gpu_code(self) -> list[Finding]:
+        return gpu_code(self.known, self.meant_for, self.code_remedy) if self.meant_for.gpu_backend == "cuda" else []
+
+    def _trace_libraries(self) -> Libraries | None:
         if self.here.system != "linux":
-            message = "what the loader would find is worked out only on Linux"
-            return [Finding(Status.UNVERIFIED, "libraries.platform", message), *code], set()
+            return None
         packages = [each.package for each in self.known]
-        loader = Loader(self.interpreter, packages, self.environ)
-        libraries = Libraries(loader, packages, self.expected)
+        return Libraries(Loader(self.interpreter, packages, self.environ), packages, self.expected)
+
+    def _about_libraries(self, libraries: Libraries | None, attempts: Sequence[Attempt]) -> list[Finding]:
+        if libraries is None:
+            return [Finding(Status.UNVERIFIED, "libraries.platform", "the loader's search is traced only on Linux")]
+        loaded = {path for attempt in attempts for notes in attempt.progress for path in notes.get("loaded", ())}
         cuda_files = {path for each in self.known if each.is_cuda_library for path in each.package.libraries}
-        supplied = os.path.join(self.interpreter.prefix, runtime.FOLDER, "")
+        cuda_files.update(libraries.loader.supplied.values())
         uses_cuda = any(each.uses_gpu and each.subject.cuda for each in self.known)
         findings = [
-            *(driver_library(loader) if uses_cuda and self.here.gpu_backend == "cuda" else ()),
+            *(driver_library(libraries.loader) if uses_cuda and self.here.gpu_backend == "cuda" else ()),
             *libraries.missing(),
             *libraries.never_linked(self.library_folders),
             *libraries.too_old(),
-            *libraries.shadowed(lambda path: path in cuda_files or path.startswith(supplied), self.shadowing),
+            *second_cuda(libraries.loader, libraries.links, loaded, cuda_files.__contains__, self.shadowing),
             *libraries.unreadable(),
         ]
         if self.target and self.meant_for is not self.here and self.meant_for.glibc:
             findings += libraries.too_new_for(self.meant_for.glibc, self.target)
-        total = sum(len(package.libraries) for package in packages)
-        fine = Finding(
-            Status.OK, "libraries.found", f"the loader finds what is needed by {count(total, 'binary file')}"
-        )
-        return [*(or_else(findings, fine) if total else findings), *code], libraries.excused
+        if not (total := sum(len(each.package.libraries) for each in self.known)):
+            return findings
+        fine = f"the loader finds what is needed by {count(total, 'binary file')}"
+        return or_else(findings, Finding(Status.OK, "libraries.found", fine))
 
 
 def _without_repeats(findings: Sequence[Finding]) -> Iterator[Finding]:

@@ -1,8 +1,7 @@
-"""Libraries that the loader would not find, or would find in the wrong version or the wrong place."""
+"""Libraries that the loader would not find, or would find in too old a version."""
 
 from __future__ import annotations
 
-import filecmp
 import os
 import re
 from collections import defaultdict
@@ -49,8 +48,8 @@ class Libraries:
     """A package is loaded through its extension modules, or else its largest library. Others are plugins."""
 
     def __init__(self, loader: Loader, packages: Sequence[Installed], expected: Expectations) -> None:
-        self._loader, self._packages, self._expected = loader, packages, expected
-        self._links: list[Link] = []
+        self.loader, self._packages, self._expected = loader, packages, expected
+        self.links: list[Link] = []
         self._faults = [fault for package in packages for fault in self._examine(package)]
 
     @property
@@ -80,12 +79,12 @@ class Libraries:
     def never_linked(self, also_in: Sequence[Path] = ()) -> Iterator[Finding]:
         """Libraries that a package is known to open by name, which no header shows."""
         reported = {library_of(fault.link.soname) for fault in self._faults if fault.status is not Status.NOTE}
-        own = {*self._loader.held, *self._loader.preloaded}
+        own = {*self.loader.held, *self.loader.preloaded}
         present = set(map(library_of, own)) | reported
         for package in self._packages:
             libraries = map(Library.named, self._expected.loads.get(package.name, ()))
             absent = [library for library in libraries if present.isdisjoint(library.stems)]
-            folders = [*also_in, *map(Path, self._loader.search_folders())] if absent else []
+            folders = [*also_in, *map(Path, self.loader.search_folders())] if absent else []
             if absent := [library for library in absent if not library.find(folders)]:
                 on_machine = all(self._expected.from_machine(library.name) for library in absent)
                 status = self._expected.machine_status if on_machine else Status.FAILED
@@ -101,7 +100,7 @@ class Libraries:
             status, worst = _worst(faults)
             fault = max(worst, key=lambda fault: numbers(fault.version or ""))
             family = re.sub(r"[\d.]+$", "", fault.version or "")
-            elf = self._loader.read(path)
+            elf = self.loader.read(path)
             kin = [
                 each
                 for each in (elf.versions_defined if elf else ())
@@ -122,7 +121,7 @@ class Libraries:
     def too_new_for(self, glibc: str, target: str) -> Iterator[Finding]:
         """For another machine than this one, such as a compute node with an older system."""
         for package in self._packages:
-            files = ((self._loader.read(path), path) for path in self._roots(package))
+            files = ((self.loader.read(path), path) for path in self._roots(package))
             asked = [(version, path) for elf, path in files if elf and (version := elf.newest_version("GLIBC"))]
             version, path = max(asked, key=lambda entry: numbers(entry[0]), default=(glibc, ""))
             if not at_least(glibc, version):
@@ -131,46 +130,28 @@ class Libraries:
                 details = (f"needed by {package.shown(path)}",)
                 yield Finding(Status.WARNING, "libraries.version", message, remedy, (package.name,), details)
 
-    def shadowed(self, is_cuda: Callable[[str], bool], status: Status) -> Iterator[Finding]:
-        """CUDA libraries of the environment that LD_LIBRARY_PATH replaces. One that no header names only may be."""
-        loader = self._loader
-        linked = {link.soname for link in self._links}
-        replaced = {link.soname for link in self._links if link.by_variable}
-        groups: dict[tuple[str, bool], list[str]] = defaultdict(list)
-        for soname, own in sorted(loader.held.items()):
-            other = loader.first_in(loader.variable_folders, soname)
-            at_risk = soname in replaced or not (soname in linked or soname in loader.preloaded)
-            if other and at_risk and is_cuda(own) and not _same(own, other):
-                groups[os.path.dirname(other), soname in replaced].append(soname)
-        for (folder, is_sure), sonames in groups.items():
-            if is_sure or (folder, True) not in groups:
-                verb = "would" if is_sure else "may"
-                message = f"LD_LIBRARY_PATH has {folder}, whose {listing(sonames)} {verb} replace the environment's own"
-                remedy = "take that folder out of LD_LIBRARY_PATH, or unload the module that adds it"
-                yield Finding(status if is_sure else Status.WARNING, "libraries.shadowed", message, remedy)
-
     def unreadable(self) -> Iterator[Finding]:
         for package in self._packages:
-            odd = [path for path in package.libraries if ".so" in path and not self._loader.read(path)]
+            odd = [path for path in package.libraries if ".so" in path and not self.loader.read(path)]
             if odd := [package.shown(path) for path in odd if _is_64_bit_elf(path)]:
                 message = f"{package} has {count(len(odd), 'file')} that can't be read as a library: {listing(odd, 3)}"
                 remedy = "`--hashes` tells whether they were damaged"
                 yield Finding(Status.UNVERIFIED, "libraries.unknown", message, remedy, (package.name,))
 
     def _roots(self, package: Installed) -> list[str]:
-        files = [path for path in package.libraries if self._loader.is_native(path)]
+        files = [path for path in package.libraries if self.loader.is_native(path)]
         return list(filter(self._is_module, files)) or sorted(files, key=os.path.getsize)[-1:]
 
     def _is_module(self, path: str) -> bool:
-        name, elf = os.path.basename(path), self._loader.read(path)
+        name, elf = os.path.basename(path), self.loader.read(path)
         if _TAGGED_MODULE.fullmatch(name):
             return True
         return elf is not None and mentions_symbol(Path(path), elf, f"PyInit_{name.removesuffix('.so')}")
 
     def _examine(self, package: Installed) -> Iterator[_Fault]:
-        closures = {path: self._loader.closure(path) for path in package.libraries if self._loader.is_native(path)}
+        closures = {path: self.loader.closure(path) for path in package.libraries if self.loader.is_native(path)}
         links = {link: None for closure in closures.values() for link in closure}
-        self._links += links
+        self.links += links
         broken = {link: versions for link in links if (versions := self._shortfall(link))}
         if not broken:
             return
@@ -193,7 +174,7 @@ class Libraries:
         """The symbol versions that the library lacks, or None for the library itself."""
         if not link.path:
             return [] if link.soname in DRIVER_LIBRARIES else [None]
-        needer, library = self._loader.read(link.needer), self._loader.read(link.path)
+        needer, library = self.loader.read(link.needer), self.loader.read(link.path)
         if not (needer and library and library.versions_defined):  # the loader only grumbles at one with no versions
             return []
         return [each for each in needer.versions_needed.get(link.soname, ()) if each not in library.versions_defined]
@@ -210,18 +191,6 @@ class Libraries:
         return "install the system package or load the module that has it; `apt-file search` or `dnf provides` names it"
 
 
-def driver_library(loader: Loader) -> Iterator[Finding]:
-    """For a machine with an NVIDIA GPU. NVML, which found the GPU, is another library than the one that drives it."""
-    soname = DRIVER_LIBRARIES[0]
-    if not (path := loader.find(soname)):
-        message = f"there is a GPU, but the driver's {soname} is not found"
-        remedy = "install the whole driver; give a container NVIDIA_DRIVER_CAPABILITIES=compute,utility"
-        yield Finding(Status.FAILED, "libraries.driver", message, remedy)
-    elif "stubs" in Path(os.path.realpath(path)).parts or "stubs" in Path(path).parts:
-        message = f"{path} is the toolkit's stub, which is only for linking, and it hides the driver"
-        yield Finding(Status.FAILED, "libraries.driver", message, f"take {os.path.dirname(path)} off the library path")
-
-
 def _worst(faults: Sequence[_Fault]) -> tuple[Status, list[_Fault]]:
     status = max((fault.status for fault in faults), key=_SEVERITY.index)
     return status, [fault for fault in faults if fault.status is status]
@@ -234,13 +203,6 @@ def _needers(faults: Iterable[_Fault], soname: str) -> str:
 
 def _names(packages: Iterable[Installed]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(package.name for package in packages))
-
-
-def _same(first: str, second: str) -> bool:
-    try:
-        return os.path.samefile(first, second) or filecmp.cmp(first, second, shallow=False)
-    except OSError:
-        return False
 
 
 def _is_64_bit_elf(path: str) -> bool:

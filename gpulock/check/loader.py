@@ -6,7 +6,7 @@ import ast
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -39,10 +39,12 @@ class Loader:
         self._processor = own.processor if own else None
         self._from_python = _run_path(os.path.realpath(interpreter.path), own) if own and own.has_old_run_path else []
         self._in_process = self._by_soname(interpreter.loaded)
-        self.preloaded = self._by_soname(path for site in {each.site for each in installed} for path in _hooked(site))
+        hooked = (files for site in {each.site for each in installed} for files in hooked_libraries(site).values())
+        self.preloaded = self._by_soname(path for files in hooked for path in files)
         supplied = glob.glob(f"{glob.escape(str(interpreter.prefix / runtime.FOLDER))}/lib/*.so*")
+        self.supplied = {os.path.basename(path): path for path in supplied}
         self.held: dict[str, str] = {}
-        for path in (*(path for package in installed for path in package.libraries), *supplied):
+        for path in (path for package in installed for path in package.libraries):
             if os.path.exists(path):
                 self.held.setdefault(os.path.basename(path), path)
 
@@ -93,7 +95,7 @@ class Loader:
             return Link(needer, soname, early)
         if by_variable := self.first_in(self.variable_folders, soname):
             return Link(needer, soname, by_variable, by_variable=True)
-        # A library that the environment holds counts as found: packages load those themselves, by path, beforehand.
+        # A library that any package holds counts as found: packages load those themselves, by path, beforehand.
         found = self.first_in(new_run_path, soname) or self._first([self.held.get(soname)])
         found = found or self.first_in(self._default_folders, soname) or self._first(self._cached.get(soname, ()))
         return Link(needer, soname, found or self._held_by_soname.get(soname))
@@ -131,13 +133,13 @@ def _expand(text: str, needer: str) -> str:
     return text.replace("${ORIGIN}", "$ORIGIN").replace("$ORIGIN", os.path.dirname(needer))
 
 
-def _hooked(site: str) -> Iterator[str]:
-    """The libraries that the start-up hook loads, from its own table."""
+def hooked_libraries(site: str) -> dict[str, list[str]]:
+    """What the start-up hook loads: the files that match each glob in its table."""
     source = text_of(Path(site, f"{runtime.HOOK}.py")) if os.path.exists(f"{site}/{runtime.HOOK}.pth") else ""
     table = re.search(r"^LIBRARIES = (\{.*?\})(  #.*?)?$", source, re.MULTILINE | re.DOTALL)
     try:
         patterns = [each for patterns in ast.literal_eval(table[1]).values() for each in patterns] if table else []
     except (SyntaxError, ValueError):
-        return
-    for pattern in dict.fromkeys(patterns):
-        yield from map(os.path.normpath, sorted(glob.glob(os.path.join(glob.escape(site), pattern))))
+        return {}
+    found = {pattern: glob.glob(os.path.join(glob.escape(site), pattern)) for pattern in patterns}
+    return {pattern: sorted(map(os.path.normpath, files)) for pattern, files in found.items()}

@@ -11,9 +11,10 @@ from functools import partial
 from gpulock.check import machine, packages
 from gpulock.check.examination import Examination
 from gpulock.check.expectations import locked_expectations
-from gpulock.check.findings import CheckOptions, Finding, Report, Status, or_else
+from gpulock.check.findings import CheckOptions, Finding, Report, Status, listing, or_else
 from gpulock.check.inventory import Installed, Interpreter, describe_interpreter, installed_in
 from gpulock.check.knowledge import as_locked, is_optional
+from gpulock.check.loader import hooked_libraries
 from gpulock.check.overlaps import overlaps
 from gpulock.check.processes import run_limited
 from gpulock.check.verdicts import judge_command
@@ -22,7 +23,7 @@ from gpulock.environment.launch import activated
 from gpulock.environment.layout import Layout
 from gpulock.environment.transaction import JOURNAL
 from gpulock.errors import GpulockError
-from gpulock.lockfile.model import RUNTIME, Lock, LockedTarget
+from gpulock.lockfile.model import Lock, LockedTarget
 from gpulock.lockfile.staleness import stale_reasons
 from gpulock.manifest.model import Manifest
 from gpulock.native import runtime
@@ -128,16 +129,26 @@ class _Check:
             *packages.against_lock(installed, locked, {each.name: keys.of(each) for each in locked}, self._sync),
             *packages.damaged_files(installed, with_hashes, repair),
             *packages.hidden_modules(installed, interpreter, environ.get("PYTHONPATH", "")),
+            *(self._native_files(repair) if state.runtime else ()),
             *overlaps(installed, self._book, f"leave one of them out of the manifest, and run `{self._sync}`"),
         ]
-        parts = [self.layout.site_packages / f"{runtime.HOOK}{ending}" for ending in (".py", ".pth")]
-        parts += [self.layout.root / runtime.FOLDER] if RUNTIME in self._target.native else []
-        for path in (path for path in parts if state.runtime and not path.exists()):
-            message = f"{path} is gone, so packages won't find their native libraries"
-            findings.append(Finding(Status.FAILED, "files.missing", message, repair))
         files = "every file has its hash" if with_hashes else "no file is missing"
         fine = f"{count(len(locked), 'package')} as locked, on Python {interpreter.version}; {files}"
         return or_else(findings, Finding(Status.OK, "packages.locked", fine))
+
+    def _native_files(self, repair: str) -> Iterator[Finding]:
+        """The start-up hook, and the libraries that it was to load when it was written."""
+        site = self.layout.site_packages
+        for path in (site / f"{runtime.HOOK}{ending}" for ending in (".py", ".pth")):
+            if not path.exists():
+                message = f"{path} is gone, so packages won't find their native libraries"
+                yield Finding(Status.FAILED, "files.missing", message, repair)
+        gone = [each for each, files in hooked_libraries(site.as_posix()).items() if not files and "*" not in each]
+        if own := [os.path.basename(each) for each in gone if not os.path.isabs(each)]:
+            yield Finding(Status.FAILED, "files.missing", f"{runtime.FOLDER}/ lacks {listing(own)}", repair)
+        if machines := list(filter(os.path.isabs, gone)):
+            message = f"the machine had {listing(machines, 3)} at the last sync, and has no longer"
+            yield Finding(self._lacking, "libraries.missing", message, f"{repair} to look for them again")
 
     def _examination(
         self, installed: Sequence[Installed], interpreter: Interpreter, environ: Mapping[str, str]

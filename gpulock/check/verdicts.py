@@ -68,7 +68,8 @@ def _failure(attempt: Attempt, ending: Ending, area: str, excused: Collection[st
     note: Mapping[str, Any] = max(attempt.progress, key=lambda each: "causes" in each, default={})
     causes = list(dict.fromkeys(map(_gist, note.get("causes", ()))))
     log = f"{ending.output}{note.get('traceback', '')}".strip()
-    logged = [line for line in dict.fromkeys(_lines(ending.output)) if _TELLING.search(line)]
+    unframed = re.sub(r"(?m)^(  File .*\n(    .*\n)*|\*\*\*.*)", "", ending.output)  # tracebacks' frames, and banners
+    logged = [line for line in dict.fromkeys(_lines(unframed)) if _TELLING.search(line)]
     evidence = "\n".join(note.get("causes") or logged)
     if absent := [soname for soname in excused if soname in evidence]:
         message = f"{trial}: can't be tried without {listing(absent)}, which this machine lacks"
@@ -107,4 +108,11 @@ def _most_telling(logged: Sequence[str], output: str, has_cause: bool) -> Sequen
 def _lines(text: str) -> list[str]:
     plain = re.sub(r"\x1b\[[0-9;]*[A-Za-z]|[\0-\x08\x0e-\x1f]", "", text)
     lines = [" ".join(line.split()) for line in plain.splitlines() if line.strip()]
-    return [line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}..." for line in lines]
+    return list(map(_shortened, lines))
+
+
+def _shortened(line: str) -> str:
+    """C++ libraries put paths and signatures before the reason."""
+    if _LONGEST_LINE < len(line) < 10 * _LONGEST_LINE:
+        line = re.sub(r"\S*::\S.{0,300}? \[with [^\]]*\] ?|/\S*/(?=\w+\.(cc|cpp|cu|h)\b)", "", line)
+    return line if len(line) <= _LONGEST_LINE else f"{line[: _LONGEST_LINE // 2]} ... {line[-_LONGEST_LINE // 2 :]}"

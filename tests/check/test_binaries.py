@@ -150,3 +150,17 @@ def test_no_corruption_of_a_library_stops_the_check(foreign):
         "can't be read as a library"
         in foreign.gpulock("check", "--python", "env", "--target", "cluster", code=1).stdout
     )
+
+
+@pytest.mark.parametrize("preloads", [True, False])
+def test_what_an_import_really_loads_overrules_the_headers(foreign, tmp_path, monkeypatch, preloads):
+    soname = "libcublas.so.12"
+    core = library(EXTENSION, "-Wl,--enable-new-dtags,-rpath,$ORIGIN/../nvidia/lib", needs=(soname,))
+    order = [f"../nvidia/lib/{soname}"] * preloads + [EXTENSION]
+    loading = f"import ctypes\nfor name in {order}: ctypes.CDLL(__path__[0] + '/' + name)"
+    user = Release("user", "1.0", files={"user/__init__.py": loading, f"user/{EXTENSION}": core})
+    foreign.install(user, Release("nvidia-cublas-cu12", "12.8", files={f"nvidia/lib/{soname}": library(soname)}))
+    (tmp_path / soname).write_bytes(library(soname, code="int answer(void) { return 7; }"))
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    said = [each.message.partition("whose ")[2] for each in foreign.problems().values()]
+    assert said == ([] if preloads else [f"{soname} is loaded in place of the environment's own"])

@@ -52,6 +52,8 @@ def build_saxpy(gpulock, index, toolkit, env=None):
     gpulock.write("recipes/saxpy_kernel.py", SCRIPT)
     gpulock.manifest(f'dependencies = ["saxpy"]\npython = "{python}"\nrecipes = ["recipes"]\nvendor-indexes = false')
     gpulock("target", "add", "here", env=env)
+    if "toolkit =" not in (manifest := gpulock.read("gpulock.toml")):  # one with only a compiler is not recorded
+        gpulock.manifest(f'{manifest}toolkit = "{toolkit}"\n')
     gpulock("sync", env=env, timeout=900)
     [library] = (gpulock.root / ".venv").rglob("_kernel*")
     return read_fatbin(library)

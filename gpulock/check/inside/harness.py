@@ -69,6 +69,14 @@ def causes(error: BaseException) -> List[str]:
     return [f"{type(each).__name__}: {each}" for each in chain]
 
 
+def loaded_libraries() -> List[str]:
+    try:
+        with open("/proc/self/maps") as maps:
+            return sorted({line[line.index("/") : -1] for line in maps if ".so" in line and "/" in line})
+    except (OSError, ValueError):
+        return []
+
+
 def main(results: str, mode: str, *subjects: str) -> None:
     progress = Progress(results)
     progress.note(step="import")
@@ -80,11 +88,11 @@ def main(results: str, mode: str, *subjects: str) -> None:
         else:
             run_script(subjects[0], mode == "gpu", progress)
     except BaseException as error:
-        progress.note(causes=causes(error), traceback=traceback.format_exc())
+        progress.note(causes=causes(error), traceback=traceback.format_exc(), loaded=loaded_libraries())
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(1)  # an orderly exit would wait in MPI_Finalize for ranks that wait for this one
-    progress.note(step="exit")
+    progress.note(step="exit", loaded=loaded_libraries())
 
 
 if __name__ == "__main__":
