@@ -22,7 +22,7 @@ def quick_check(plan: Plan, environ: Mapping[str, str], reporter: Reporter, mach
     except GpulockError as error:
         reporter.warn(error.message)
         return
-    if plan.target.machine.system != "linux" or not plan.install:
+    if plan.target.machine.system != "linux" or not any(package.libraries for package in plan.install):
         return
     installed, new = installed_in(plan.layout.site_packages), {package.name for package in plan.install}
     examined = [package for package in installed if package.name in new and package.libraries]
