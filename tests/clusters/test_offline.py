@@ -11,7 +11,8 @@ pytestmark = pytest.mark.system
 
 COMPILE = """
 import subprocess, headers
-subprocess.check_call(["cc", "-shared", "-fPIC", "-DANSWER=%s" % headers.__version__, "-o", "wheel/fast/lib.so", "lib.c"])
+answer = "-DANSWER=%s" % headers.__version__
+subprocess.check_call(["cc", "-shared", "-fPIC", answer, "-o", "wheel/fast/lib.so", "lib.c"])
 """
 CALL = "import ctypes, fast, tiny; print(ctypes.CDLL(fast.__path__[0] + '/lib.so').answer(), tiny.__version__)"
 
