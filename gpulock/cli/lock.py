@@ -92,8 +92,9 @@ def _held_back_lines(outcome: LockOutcome, target: LockedTarget) -> Iterator[str
     versions = {package.name: package.version for package in target.packages}
     for name, held in outcome.held_back[target.name].items():
         if causes := [each for each in held if each.by_machine]:
-            nearest = (each.text.removeprefix(f"{name} ") for each in causes[::-1][:_MAX_REASONS])
-            yield f"{name} {versions[name]}, not {causes[0].newest}: {joined(nearest)}"
+            told = dict.fromkeys([held[-1], *causes[::-1]])  # the nearest release's reason, whatever it is
+            texts = (each.text.removeprefix(f"{name} ") for each in [*told][:_MAX_REASONS])
+            yield f"{name} {versions[name]}, not {causes[0].newest}: {joined(texts)}"
     for name, missed in outcome.no_wheel[target.name].items():
         yield f"{name} {versions[name]} will be compiled, since no wheel will do{':' * bool(missed)}"
         yield from (f"  {each.text}" for each in missed[:_MAX_WHEEL_REASONS])

@@ -115,8 +115,12 @@ def _line(key: str, value: Any) -> str:
     if isinstance(value, list | tuple) and len(line) > _WIDTH and key != "gpus":
         return f"{_key(key)} = [\n" + "".join(f"    {_value(item)},\n" for item in value) + "]\n"
     if isinstance(value, str) and "\n" in value:
-        return f'{_key(key)} = """\n' + "\n".join(_value(part)[1:-1] for part in value.split("\n")) + '"""\n'
+        return f'{_key(key)} = """\n' + "\n".join(map(_text_line, value.split("\n"))) + '"""\n'
     return line
+
+
+def _text_line(line: str) -> str:
+    return re.sub("^<(?=<{6})", r"\\u003c", _value(line)[1:-1])  # or it would pass for a git conflict marker
 
 
 def _key(key: str) -> str:

@@ -24,7 +24,10 @@ def explain_package(
         known = {package.name for target in targets for package in target.packages}
         raise GpulockError(f"`{name}` is not in the lock", hints=did_you_mean(name, known))
     explanations = []
-    with Locker(manifest, lock, Upgrade(packages=[name]), False, reporter) as locker:
+    with (
+        Locker(manifest, lock, Upgrade(packages=[name]), False, reporter) as locker,
+        Locker(manifest, lock, Upgrade(), False, reporter) as pinned,
+    ):
         for target, package in holding:
             solution, key = (
                 locker.solve(target.name, target.machine, _agreed(locker, lock, target)),
@@ -32,6 +35,9 @@ def explain_package(
             )
             if key not in solution.candidates:
                 raise GpulockError(f"`{name}` is locked, but is no longer needed", hints=["run `gpulock lock`"])
+            upgrade = str(solution.candidates[key].version)
+            if upgrade != package.version:
+                solution = pinned.solve(target.name, target.machine)
             reasons, candidate = Reasons(solution), solution.candidates[key]
             rules = filter(None, map(summary, solution.inspection(candidate).rules))
             explanations.append(
@@ -42,7 +48,7 @@ def explain_package(
                     reasons.held_back(key),
                     reasons.why_compiled(key) if candidate.last_resort else [],
                     list(dict.fromkeys(rules)),
-                    None if str(candidate.version) == package.version else str(candidate.version),
+                    None if upgrade == package.version else upgrade,
                 )
             )
     return explanations

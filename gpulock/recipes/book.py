@@ -62,5 +62,8 @@ class RecipeBook:
     def imports(self, name: str) -> tuple[str, ...]:
         return tuple(module for recipe in self.about(name) for module in recipe.imports) or (name.replace("-", "_"),)
 
+    def is_framework(self, key: str) -> bool:
+        return any(recipe.framework for recipe in self.about(key))
+
     def is_cuda_library(self, name: str) -> bool:
         return any(recipe.cuda_library for recipe in self.about(name))

@@ -17,7 +17,19 @@ from gpulock.recipes.rules import Rule, read_rule
 
 T = TypeVar("T")
 
-RECIPE_KEYS = ("names", "extend", "imports", "cuda-library", "covers", "family", "vendor", "rule", "check", "optional")
+RECIPE_KEYS = (
+    "names",
+    "extend",
+    "imports",
+    "cuda-library",
+    "framework",
+    "covers",
+    "family",
+    "vendor",
+    "rule",
+    "check",
+    "optional",
+)
 
 
 @dataclass(frozen=True)
@@ -55,6 +67,7 @@ class Recipe:
     extend: bool = False  # a project's recipe adds to the bundled one of its name, instead of replacing it
     imports: tuple[str, ...] = ()
     cuda_library: bool = False  # part of CUDA: requiring it tells a package's CUDA version
+    framework: bool = False  # what needs it always did, so an older release is no way around it
     covers: str | None = None  # the newest release that the rules were checked against
     family: Family | None = None
     vendor: Vendor | None = None
@@ -91,6 +104,7 @@ def read_recipe(path: Path, *, is_tested: bool = False) -> Recipe:
         extend=table.flag("extend"),
         imports=table.texts("imports"),
         cuda_library=table.flag("cuda-library"),
+        framework=table.flag("framework"),
         covers=table.text("covers"),
         family=family,
         vendor=_read_vendor(table.table("vendor")) if "vendor" in table else None,

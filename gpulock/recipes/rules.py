@@ -18,7 +18,7 @@ from gpulock.recipes.conditions import Condition, parse_range, read_condition
 EFFECT_KEYS = (
     *("requires", "constrains", "drops", "declares", "extras", "python", "cuda", "cuda-is-version", "cubin", "ptx"),
     *("toolkit-code", "min-gpu", "gfx", "driver", "cpu-only", "refuse", "warn", "libraries", "cudnn", "uses"),
-    *("same-release", "prefer", "build", "extension"),
+    *("own-cuda", "same-release", "prefer", "build", "extension"),
 )
 
 
@@ -45,6 +45,7 @@ class Rule:
     libraries: tuple[str, ...] = ()
     cudnn: SpecifierSet | None = None
     uses: tuple[str, ...] = ()
+    own_cuda: bool = False
     same_release: str | None = None
     prefer: str | None = None
     build: BuildRule | None = None
@@ -78,6 +79,7 @@ def read_rule(table: Table) -> Rule:
         libraries=table.texts("libraries"),
         cudnn=table.parsed("cudnn", parse_range),
         uses=table.texts("uses"),
+        own_cuda=table.flag("own-cuda"),
         same_release=table.text("same-release"),
         prefer=table.choice("prefer", ("source", "last")),
         build=read_build_rule(table.table("build")) if "build" in table else None,

@@ -191,7 +191,8 @@ class Dependencies:
     ) -> Iterator[Want]:
         book, cuda = self.problem.book, subject.cuda
         # Even unused, two majors of one library overwrite each other's files.
-        if cuda and (subject.backend == "cuda" or book.is_cuda_library(candidate.name)):
+        is_shared = not any(rule.own_cuda for rule in rules)
+        if cuda and is_shared and (subject.backend == "cuda" or book.is_cuda_library(candidate.name)):
             yield cuda_choice(cuda[0])
         if supplied.conda_runtime or supplied.conda or supplied.own_toolkit:
             first = dotted(supply.soname_span(cuda)[0])

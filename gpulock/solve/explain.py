@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 from functools import cache
 
 from gpulock.solve import ranges
-from gpulock.solve.nodes import HARDWARE, Candidate, Extra, Node, Rejection
+from gpulock.solve.nodes import HARDWARE, Candidate, Extra, Node, Rejection, Want
 from gpulock.solve.search import Cause, Clash, DeadEnd
 from gpulock.solve.solver import Solver
 from gpulock.solve.wording import clause, describe, joined, like_newest, said_of
@@ -133,7 +133,7 @@ class Explainer:
         """The speaker's own demands without their subject, then everyone else's."""
         own = [demand.requirement for demand in dead_end.demands if speaker and _base(demand.parent) is _base(speaker)]
         others = [
-            f"{demand.parent or 'the manifest'} {describe(demand.requirement)}"
+            f"{demand.parent or _asker(demand.requirement)} {describe(demand.requirement)}"
             for demand in dead_end.demands
             if demand.requirement not in own and not (own and demand.requirement.is_open)
         ]
@@ -168,6 +168,10 @@ class Explainer:
         if len(wants) > 1 and all(any(want.allows_version(each.version) for each in releases) for want in wants):
             return ""
         return f", but there is no such release (the index has {releases[-1].version} to {releases[0].version})"
+
+
+def _asker(want: Want) -> str:
+    return "the best result found" if want.kind == "choice" else "the manifest"
 
 
 def _base(node: Node | None) -> Node | None:

@@ -55,7 +55,9 @@ class Reasons:
         for candidate, rejection in self._offers(key, [want for _, want in asking if asked_only]):
             if Version(candidate.version.public) <= Version(chosen.version.public):
                 break
-            if not (asked_only and candidate.last_resort and candidate.version.release == chosen.version.release):
+            is_twin = candidate.last_resort and candidate.version.release == chosen.version.release
+            is_cpu_form = rejection and rejection.kind == "cpu-only" and candidate.name != chosen.name
+            if not (asked_only and (is_twin or is_cpu_form)):
                 newer.append((candidate, self._why_not(candidate, rejection, demands)))
         return self._told(_nearest_misses(newer, chosen))
 
@@ -138,7 +140,7 @@ class Reasons:
         if candidate.last_resort:
             return _Reason("would have to be compiled, for want of a wheel that fits", True, "source")
         if candidate.key in solver.problem.pins:
-            return _Reason(f"is newer than the pin; `gpulock lock -P {candidate.key}` may take it", False, "pin")
+            return _Reason("is newer than the pin", False, "pin")
         return _Reason("has no wheel, unlike an older release", False, "wheel")
 
 
@@ -148,6 +150,7 @@ def _nearest_misses(newer: list[tuple[Candidate, _Reason]], chosen: Candidate) -
     likeness = sorted(
         newer,
         key=lambda entry: (
+            entry[0].rejection is not None and entry[0].rejection.kind in ("rule", "cpu-only"),
             entry[0].last_resort,
             entry[1].by_machine,
             entry[0].name != chosen.name,

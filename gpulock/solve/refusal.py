@@ -95,12 +95,16 @@ class _Remedies:
         problem = self._problem
         current = numbers(problem.python)[1]
         others = [python for python in KNOWN_PYTHONS if python not in self._allowed_pythons]
+        machine, manifest = replace(problem.machine, python=None), replace(problem.manifest, python=None)
+        found = None
         for python in sorted(others, key=lambda each: abs(numbers(each)[1] - current)) * ("python" in self._kinds):
-            machine, manifest = replace(problem.machine, python=None), replace(problem.manifest, python=None)
-            if self._solved(python=python, machine=machine, manifest=manifest):
-                where = self._under_target() if problem.machine.python else ""
-                return f'`python = "{python}"`{where} would work; gpulock supplies it if the machine lacks it'
-        return None
+            if solution := self._solved(python=python, machine=machine, manifest=manifest):
+                if not any(candidate.last_resort for candidate in solution.candidates.values()):
+                    found = python
+                    break
+                found = found or python  # it has to compile, so a farther one may be better
+        where = self._under_target() if problem.machine.python else ""
+        return found and f'`python = "{found}"`{where} would work; gpulock supplies it if the machine lacks it'
 
     def _newer_driver(self) -> str | None:
         machine = self._problem.machine

@@ -122,7 +122,7 @@ class Search(Resolution[Want, Node, str]):
         criterion = self.state.criteria[name]
         failures: list[tuple[Node, frozenset[Node], Cause]] = []
         for node in self._provider.options(name, list(criterion.iter_requirement())):
-            if _is_like_the_last(node, failures) and self._is_hopeless(failures[-1][2]):
+            if failures and self._shares_failure(node, failures):
                 failures.append((node, *failures[-1][1:]))
                 continue
             if (lesson := self.known_failure(node)) is None:
@@ -140,6 +140,20 @@ class Search(Resolution[Want, Node, str]):
             self._provider.look_ahead(name, list(criterion.iter_requirement()), len(failures))
         self._learn(self._dead_end(name, list(criterion.information), failures))
         return [criterion]
+
+    def _shares_failure(self, node: Node, failures: Sequence[tuple[Node, frozenset[Node], Cause]]) -> bool:
+        """Whether the last release's failure is taken to hold for this one, unread."""
+        cause = failures[-1][2]
+        return self._lacks_framework(cause) or (_is_like_the_last(node, failures) and self._is_hopeless(cause))
+
+    def _lacks_framework(self, cause: Cause) -> bool:
+        """An older release that solves without the framework would only have failed to declare it."""
+        if not isinstance(cause, DeadEnd):
+            return False
+        if self._provider.problem.book.is_framework(cause.key):
+            return self._is_hopeless(cause)
+        passes_on = bool(cause.tried) and self._lacks_framework(cause.tried[-1][1])
+        return passes_on and (cause.key.endswith("]") or self._is_hopeless(cause))
 
     def _is_hopeless(self, cause: Cause) -> bool:
         """Whether it comes down to a package of which no release at all can be used."""

@@ -13,7 +13,7 @@ from gpulock.solve import ranges
 from gpulock.solve.nodes import Candidate, Want
 
 _ORDINARY_OPENINGS = frozenset(
-    ("A", "An", "The", "It", "Its", "Their", "They", "Set", "Both", "Every", "No", "With", "Without", "Native")
+    ("A", "An", "The", "It", "Its", "Their", "They", "This", "Set", "Both", "Every", "No", "With", "Without", "Native")
 )
 _PLURALS = {"has": "have", "is": "are", "was": "were", "reaches": "reach", "must": "must"}
 

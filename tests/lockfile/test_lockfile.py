@@ -18,7 +18,7 @@ STORED = sorted((Path(__file__).parents[2] / "fixtures/formats").iterdir())
 
 
 def text(rng):
-    pieces = ["a", " ", "\n", "\r", "\t", '"', '"""', "'", "\\", "]\n", "#", "é", "\x7f", "\0", "{cuda}", "<<<<<<< "]
+    pieces = ["a", " ", "\n", "\r", "\t", '"', '"""', "'", "\\", "]\n", "#", "é", "\x7f", "\1", "{cuda}", "<<<<<<< "]
     return "x" + "".join(rng.choices(pieces, k=rng.randint(0, 8)))
 
 

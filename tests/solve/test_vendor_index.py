@@ -1,4 +1,4 @@
-"""PyTorch's index, as a loopback server with its quirks. fixtures/scenarios/vendor-*.toml cover the choice of flavour."""
+"""PyTorch's index, as a loopback server with its quirks. The vendor scenarios cover the choice of flavour."""
 
 import pytest
 import tomli
