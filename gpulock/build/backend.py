@@ -23,6 +23,7 @@ from gpulock.progress import Reporter
 _DEFAULT_BACKEND = "setuptools.build_meta:__legacy__"
 _SECONDS_BETWEEN_REPORTS = 120
 _STEP = re.compile(r"^\[ *([0-9]+%|[0-9]+/[0-9]+)\]", re.MULTILINE)  # as make and Ninja count
+_LAST_STEP = re.compile(r"100%|([0-9]+)/\1")
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,8 @@ class Backend:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 return child.wait(_SECONDS_BETWEEN_REPORTS)
             number, steps = next(reports), _STEP.findall(log_tail(self.log))
-            state = f"{number * _SECONDS_BETWEEN_REPORTS // 60} min" + (f", at {steps[-1]}" if steps else "")
+            state = f"{number * _SECONDS_BETWEEN_REPORTS // 60} min"
+            if steps and not _LAST_STEP.fullmatch(steps[-1]):  # then a stage that doesn't count has begun
+                state += f", at {steps[-1]}"
             where = f"; the log is {self.log}" if number == 1 else ""
             self.reporter.info(f"Still building {describe(self.package)}: {state}{where}")
