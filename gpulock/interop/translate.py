@@ -12,6 +12,7 @@ from gpulock.interop import knowledge
 from gpulock.interop.draft import CONSTRAINTS, Draft, Line
 from gpulock.interop.pythons import set_python
 from gpulock.manifest.model import DEFAULT_INDEX, MAIN_GROUP
+from gpulock.recipes.book import RecipeBook, bundled_recipes
 
 
 def translate(draft: Draft) -> None:
@@ -77,9 +78,21 @@ def _strip_label(draft: Draft, line: Line) -> None:
     if snapshot and pin.is_prerelease:
         line.set_range(f"=={pin.base_version}")
         line.because(snapshot["why"], needs_attention=True)
+    elif row and row["backend"] == "gpu" and line.name not in row["companions"] and not _has_recipe(line.name):
+        line.set_range(f"=={pin.public}")
+        reason = (
+            "no public index has the labelled build and gpulock knows no other, so this release may be for the CPU "
+            "alone; if it is, name the makers' index for it, with the label"
+        )
+        line.because(reason, needs_attention=True)
     elif row or (pin.local and not draft.indexes):
         line.set_range(f"=={pin.public}")
         line.because(row["why"] if row else "the label marks a local build, which no public index has")
+
+
+def _has_recipe(name: str) -> bool:
+    book = RecipeBook(bundled_recipes())
+    return bool(book.vendor(name)) or any("*" not in recipe.names for recipe in book.about(name))
 
 
 def _drop_or_restrict(draft: Draft, line: Line, present: set[str]) -> None:
@@ -87,7 +100,7 @@ def _drop_or_restrict(draft: Draft, line: Line, present: set[str]) -> None:
     is_beside = row and ("beside" not in row or present.intersection(row["beside"]))
     if row and is_beside and (line.pin or not row.get("pinned")):
         draft.backends.update(filter(None, [row.get("backend")]))
-        draft.remove(line, row["why"])
+        draft.remove(line, row["why"], needs_attention=row.get("warn", False))
     elif line.installs and not line.requirement.marker and (row := knowledge.find("packages", "marker", line.name)):
         line.restrict(row["marker"])
         line.because(row["why"])

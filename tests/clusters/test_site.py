@@ -36,7 +36,9 @@ def test_chainer_gets_a_source_build_of_cupy_and_the_reason(live_gpulock, site):
     packages = {each["name"]: each for each in gpulock("show", "--target", "site", "--json").json()["packages"]}
     assert (packages["cupy"]["version"], packages["cupy"]["kind"]) == ("7.8.0.post1", "source")
     assert packages["chainer"]["version"] == "7.8.1"
-    assert "manylinux" in locked.output
+    assert "cupy 7.8.0.post1 will be compiled, since no wheel will do" in locked.stderr
+    assert "cupy 11.0.0+site is ruled out" in locked.stderr
+    assert "only manylinux wheels" in locked.stderr
 
 
 def test_site_wheels_serve_that_target_alone_and_survive_a_lock_made_elsewhere(gpulock, index, site, tmp_path):

@@ -29,6 +29,7 @@ def convert(tmp_path):
     ("text", "expected"),
     [
         ("CuPy_CUDA11X>=12", ["cupy>=12"]),
+        ("cudf-cu11==23.4.1\ntyping==3.7.4.3", ["cudf==23.4.1"]),
         ("mxnet-cu101mkl==1.6.0", ["mxnet==1.6.0"]),
         ("torchaudio===0.10.2+cu113", ["torchaudio==0.10.2"]),
         ("torch>=1.7.1+cu110", ["torch>=1.7.1"]),
@@ -257,3 +258,9 @@ def test_every_row_has_a_reason_and_valid_patterns(table):
         for row in section if isinstance(section, list) else [section]:
             assert row["why"]
             assert not isinstance(row.get("names"), list) or not knowledge.matches(row["names"], "an-ordinary-name")
+
+
+def test_a_gpu_build_that_gpulock_cannot_replace_is_never_lost_in_silence(convert):
+    known = "torch==2.1.0+cu118\ntorchvision==0.16.0+cu118\ntorch-scatter==2.1.2+pt21cu118\njaxlib==0.4.7+cuda11\n"
+    _, result = convert(f"{known}dgl==1.1.2+cu118\napex==0.1\n")
+    assert {each.before for each in result.changes if each.needs_attention} == {"dgl==1.1.2+cu118", "apex==0.1"}
