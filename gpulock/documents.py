@@ -6,12 +6,14 @@ import codecs
 import os
 import re
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import tomli
 
 from gpulock.errors import GpulockError, MalformedFile, did_you_mean
+from gpulock.leftovers import abandoned, temporary_name
 
 T = TypeVar("T")
 
@@ -83,7 +85,10 @@ def read_toml(path: Path) -> Table:
 def write_text(path: Path, text: str) -> None:
     """Replace the file in one step, keeping its permissions and any link to it."""
     path = Path(os.path.realpath(path))
-    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+    temporary = path.with_name(f".{path.name}.{temporary_name()}")
+    for leftover in abandoned(path.parent, f".{path.name}."):
+        with suppress(OSError):
+            leftover.unlink()
     try:
         with temporary.open("wb") as file:
             file.write(text.encode())

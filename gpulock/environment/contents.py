@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import os
 import posixpath
 import re
@@ -104,14 +102,15 @@ def _unreserved(path: str, origin: str) -> str:
 
 
 def _record(files: Mapping[str, Member | Generated], site: str, own_path: str) -> bytes:
-    text = io.StringIO()
     prefix, to_root = f"{site}/", "../" * (site.count("/") + 1)
-    rows = [
-        (path[len(prefix) :] if path.startswith(prefix) else to_root + path, file.digest, file.size)
-        for path, file in files.items()
-    ]
-    csv.writer(text, lineterminator="\n").writerows([*rows, (own_path, "", "")])
-    return text.getvalue().encode()
+    paths = [path.removeprefix(prefix) if path.startswith(prefix) else to_root + path for path in files]
+    rows = [f"{_field(path)},{file.digest},{file.size}\n" for path, file in zip(paths, files.values(), strict=True)]
+    return "".join([*rows, f"{_field(own_path)},,\n"]).encode()
+
+
+def _field(path: str) -> str:
+    """As the csv module writes it, in a fraction of the time. A checked path holds no line break."""
+    return '"' + path.replace('"', '""') + '"' if "," in path or '"' in path else path
 
 
 def settle_overlaps(packages: Iterable[Contents], reporter: Reporter) -> list[Contents]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -56,6 +57,7 @@ class Indexes:
         refresh: bool = False,
         patience: Patience = _PATIENCE,
     ) -> None:
+        cache.sweep()
         self.cache = cache
         self.reporter = reporter
         self.root = root
@@ -128,11 +130,16 @@ class Indexes:
         *,
         url: str | None = None,
         folders: Iterable[str | Path] = (),
+        scratch: Path | None = None,
     ) -> Path:
-        """The verified archive: from the cache, else `folders`, else `url`, else its index."""
+        """The verified archive: from the cache, else `folders`, else `url`, else its index.
+
+        With `scratch`, a path on the cache's file system, it is not added to the cache, and may be at that path.
+        """
         places = tuple(local_path(str(folder), self.root) for folder in folders)
-        path = self._archives.get((file, url, places), lambda: self._obtain(file, advance, url, places)).path
-        return path if path.exists() else self._obtain(file, advance, url, places).path
+        obtain = partial(self._obtain, file, advance, url, places, scratch)
+        path = self._archives.get((file, url, places, scratch), obtain).path
+        return path if path.exists() else obtain().path
 
     def _remote(self, index: str) -> Remote:
         def find() -> Remote:
@@ -153,10 +160,12 @@ class Indexes:
             self.reporter.warn(f"index `{remote.name}` gives no upload times, so exclude-newer can't apply to it")
         return page.listing(remote.name, project, cutoff and max(cutoff, _EARLIEST_CUTOFFS.get(project, "")))
 
-    def _obtain(self, file: LockedFile, advance: Advance | None, url: str | None, folders: Sequence[Path]) -> Archive:
+    def _obtain(
+        self, file: LockedFile, advance: Advance | None, url: str | None, folders: Sequence[Path], scratch: Path | None
+    ) -> Archive:
         if archive := self._downloads.cached(file.sha256):
             return archive
-        wanted = Wanted(file.name, file.size, file.sha256)
+        wanted = Wanted(file.name, file.size, file.sha256, scratch=scratch)
         if archive := self._from_folders(wanted, folders, advance):
             return archive
         if url and is_local(url):

@@ -7,7 +7,7 @@ import os
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
@@ -31,6 +31,7 @@ class Wanted:
     size: int | None
     sha256: str | None
     says: str = "the lockfile"  # who stated the size and the hash
+    scratch: Path | None = None  # if it is not to be kept: where a download goes. A local file is used where it lies.
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,8 @@ class Downloads:
             with path.open("xb") as file:
                 transfer = _Transfer(self.transport, file, wanted, shown(url), advance)
                 self.transport.get(remote, url, transfer.consume, transfer.headers, progress=lambda: transfer.size)
-            return self._publish(path, wanted, shown(url), transfer.digest.hexdigest)
+            archive = _verified(path, wanted, shown(url), transfer.digest.hexdigest)
+            return replace(archive, path=path.replace(wanted.scratch)) if wanted.scratch else self._publish(archive)
 
     def adopt(self, source: Path, wanted: Wanted, advance: Advance | None = None) -> Archive:
         """Take a file from a folder. A link is safe: if the original changes later, `cached` notices."""
@@ -92,29 +94,37 @@ class Downloads:
             source.open("rb").close()
         except OSError as error:
             raise GpulockError(f"can't read {source}: {error.strerror}") from error
-        with self.cache.staging() as folder:  # a link would have its original's age, and look left over
-            path = folder / "download"
-            try:
-                os.link(source.resolve(), path)
-            except OSError:
-                shutil.copyfile(source, path)
-            archive = self._publish(path, wanted, str(source), lambda: sha256_of(path))
+        if wanted.scratch:
+            archive = _verified(source, wanted, str(source), lambda: sha256_of(source))
+        else:
+            with self.cache.staging() as folder:  # a link has its original's age, so alone it would look left over
+                path = folder / "download"
+                try:
+                    os.link(source.resolve(), path)
+                except OSError:
+                    shutil.copyfile(source, path)
+                archive = self._publish(_verified(path, wanted, str(source), lambda: sha256_of(path)))
         if advance:
             advance(archive.size)
         return archive
 
-    def _publish(self, path: Path, wanted: Wanted, source: str, find_hash: Callable[[], str]) -> Archive:
-        size = path.stat().st_size
-        if wanted.size not in (None, size):
-            raise WrongFile(wanted, source, "size", f"{wanted.size} bytes", f"{size} bytes")
-        if wanted.sha256 not in (None, sha256 := find_hash()):
-            raise WrongFile(wanted, source, "sha256 hash", wanted.sha256, sha256)
+    def _publish(self, archive: Archive) -> Archive:
+        path, size, sha256 = archive.path, archive.size, archive.sha256
         if path.stat().st_nlink == 1:
             self.cache.publish(path, self.cache.archive(sha256))
         elif not self.cached(sha256):
             path.replace(self.cache.archive(sha256))  # publishing may change permissions, here of somebody's own file
         self._verified.add(sha256)
         return Archive(self.cache.archive(sha256), size, sha256)
+
+
+def _verified(path: Path, wanted: Wanted, source: str, find_hash: Callable[[], str]) -> Archive:
+    size = path.stat().st_size
+    if wanted.size not in (None, size):
+        raise WrongFile(wanted, source, "size", f"{wanted.size} bytes", f"{size} bytes")
+    if wanted.sha256 not in (None, sha256 := find_hash()):
+        raise WrongFile(wanted, source, "sha256 hash", wanted.sha256, sha256)
+    return Archive(path, size, sha256)
 
 
 class _Transfer:

@@ -18,6 +18,7 @@ from gpulock.index.model import IndexUnreachable
 from gpulock.lockfile.model import DIRECT, NATIVE_CHANNEL
 from gpulock.manifest.requirements import without_credentials
 from gpulock.progress import Reporter
+from gpulock.store.disk import CHUNK
 
 if TYPE_CHECKING:
     import ssl
@@ -192,8 +193,10 @@ class Transport:
     def _new_client(self) -> httpx.Client:
         import ssl
 
+        import httpcore
         import httpx
 
+        httpcore.HTTP11Connection.READ_NUM_BYTES = CHUNK  # at its 64 KiB, a fast network is held up by Python
         self._tls = self._tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         try:
             return httpx.Client(

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from gpulock.leftovers import abandoned, temporary_name
 from gpulock.store.disk import explain_disk_errors, remove_tree
 
 ARCHIVES = "archives-v1"
@@ -71,7 +72,12 @@ class Cache:
                 path.unlink()
 
     def _unique_path(self) -> Path:
-        return self.bucket(STAGING) / f"{os.getpid()}-{os.urandom(6).hex()}"
+        return self.bucket(STAGING) / temporary_name()
+
+    def sweep(self) -> None:
+        """Remove what killed processes of this machine were staging, which may be gigabytes."""
+        for entry in abandoned(self.root / STAGING):
+            remove_tree(entry)
 
     def publish(self, staged: Path, destination: Path) -> None:
         """Move a finished file or folder into place. If another process's folder got there first, that one stays."""

@@ -41,8 +41,12 @@ def require_space(folder: Path, size: int, hint: str) -> None:
 
 def remove_tree(folder: Path) -> None:
     """Remove as much as can be, read-only parts included. Links are never followed."""
-    shutil.rmtree(folder, ignore_errors=True)
     if not folder.is_dir() or folder.is_symlink():
+        with suppress(OSError):
+            folder.unlink()
+        return
+    shutil.rmtree(folder, ignore_errors=True)
+    if not folder.exists():
         return
     for parent, folders, files in os.walk(folder):
         for path in (Path(parent, name) for name in (folders + files if os.name == "nt" else folders)):

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpulock.store.cache import ARCHIVES, LOCKS, STAGING, Cache
+from gpulock.store.disk import remove_tree
 from gpulock.store.wheels import WHEELS
 
 UNUSED_DAYS = 30
@@ -18,7 +19,7 @@ _DAY = 24 * 60 * 60
 _BUCKET = re.compile(
     r"(archives|wheels|built|build-logs|listings|metadata|files|git|checkouts|native|conda-packages|conda-repodata)-v\d+"
 )
-_STAGED = re.compile(r"\d+-[0-9a-f]{12}")
+_STAGED = re.compile(r"\d+-[0-9a-f]{12,}")
 
 
 def size(cache: Cache) -> int:
@@ -52,9 +53,10 @@ def prune(cache: Cache) -> None:
 
 
 def _remove_leftovers(cache: Cache) -> None:
+    cache.sweep()
     for entry in _staged(cache):
         if _days_unused(entry) > 1:
-            cache.discard(entry)
+            remove_tree(entry)
     for lock in _children(cache.root / LOCKS):
         if re.fullmatch(r"(\w+-)?[0-9a-f]{16,}", lock.name) and _days_unused(lock) > UNUSED_DAYS:
             lock.unlink(missing_ok=True)

@@ -12,7 +12,8 @@ from gpulock.store.fastzlib import zlib
 
 _HEADER = struct.Struct("<4s22xHH")
 _UTF8_NAME = 0x800
-_MOST_AT_ONCE = 4 * CHUNK
+# Small enough to stay in the processor's cache, and for the allocator to reuse its memory without page faults.
+_READ_AT_ONCE, _MOST_AT_ONCE = CHUNK // 4, CHUNK
 
 
 def member_chunks(file: BinaryIO, info: zipfile.ZipInfo) -> Iterator[bytes]:
@@ -39,7 +40,7 @@ def _decompressed(file: BinaryIO, info: zipfile.ZipInfo) -> Iterator[bytes]:
     _seek_to_data(file, info)
     inflater = zlib.decompressobj(-15) if info.compress_type == zipfile.ZIP_DEFLATED else None
     left = info.compress_size
-    while left and (data := file.read(min(left, CHUNK))):
+    while left and (data := file.read(min(left, _READ_AT_ONCE))):
         left -= len(data)
         if inflater is None:
             yield data

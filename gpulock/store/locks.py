@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from gpulock.leftovers import abandoned, has_ended, temporary_name
 from gpulock.progress import Reporter
 from gpulock.store.disk import remove_tree
 
@@ -82,7 +83,9 @@ def _folder_lock(folder: Path, reporter: Reporter) -> Iterator[None]:
     alone, so those who clear away a dead holder can't release a live one by mistake.
     """
     token = f"{_this_process()}@{os.urandom(6).hex()}"
-    claim = folder.with_name(f"{folder.name}.{token}")
+    claim = folder.with_name(f"{folder.name}.{temporary_name()}")
+    for leftover in abandoned(folder.parent, f"{folder.name}."):
+        remove_tree(leftover)
     try:
         claim.mkdir()
         _share(claim)
@@ -134,13 +137,7 @@ def _this_process() -> str:
 
 def _has_ended(holder: str) -> bool:
     process, host, *_ = (*holder.split("@"), "")
-    if host != platform.node() or not process.isdigit() or os.name == "nt":  # there, os.kill would end it
-        return False
-    try:
-        os.kill(int(process), 0)
-    except OSError as error:
-        return error.errno == errno.ESRCH
-    return False
+    return host == platform.node() and process.isdecimal() and has_ended(int(process))
 
 
 class _Waiter:

@@ -10,11 +10,11 @@ import os
 import shutil
 import sys
 from collections.abc import Iterable
+from io import FileIO
 from pathlib import Path
 
 from gpulock.errors import GpulockError
 from gpulock.progress import Reporter
-from gpulock.store.disk import CHUNK
 from gpulock.store.wheels import LARGE, Member, UnpackedWheel
 
 _FICLONE = 0x40049409
@@ -26,20 +26,35 @@ class Placer:
 
     def __init__(self, reporter: Reporter | None = None) -> None:
         self._reporter = reporter or Reporter()
-        self._can_reflink = sys.platform == "linux"
+        self._can_reflink = self._can_send = sys.platform == "linux"
         self._told: dict[str, object] = {}
 
     def place(self, wheel: UnpackedWheel, files: Iterable[tuple[Member, str]]) -> None:
         """Give each member its destination, whose folder must exist."""
-        with wheel.pack.open("rb", buffering=CHUNK) as pack:
+        with wheel.pack.open("rb", buffering=0) as pack:
             for member, destination in files:
                 if member.size >= LARGE:
                     self.place_file(wheel.large_file(member), destination, member.executable)
                     continue
-                pack.seek(member.place)
-                if len(content := pack.read(member.size)) != member.size:
-                    raise GpulockError(f"{wheel.pack} changed while it was being read", hints=["try again"])
-                write_new(destination, content, member.executable)
+                descriptor = _create(destination, member.executable)
+                try:
+                    if member.size and not self._send(pack, member, descriptor):
+                        pack.seek(member.place)
+                        if len(content := pack.read(member.size)) != member.size:
+                            raise GpulockError(f"{wheel.pack} changed while it was being read", hints=["try again"])
+                        os.lseek(descriptor, 0, os.SEEK_SET)
+                        _write_all(descriptor, content)
+                finally:
+                    os.close(descriptor)
+
+    def _send(self, pack: FileIO, member: Member, descriptor: int) -> bool:
+        """Copy within the kernel. After any trouble the plain way is taken, which also gives the right error."""
+        if sys.platform == "linux" and self._can_send:
+            try:
+                return os.sendfile(descriptor, pack.fileno(), member.place, member.size) == member.size
+            except OSError:
+                self._can_send = False
+        return False
 
     def place_file(self, source: Path, destination: str, executable: bool) -> None:
         if self._reflink(source, destination, executable) or (_is_binary(source) and self._link(source, destination)):
@@ -77,17 +92,25 @@ class Placer:
 
 
 def write_new(path: str, content: bytes, executable: bool = False) -> None:
-    """With as few system calls as can be: this runs for every file of an environment."""
+    descriptor = _create(path, executable)
     try:
-        descriptor = os.open(path, _NEW_FILE, 0o777 if executable else 0o666)
-    except FileExistsError:  # the file system ignores case, and the wheel has two spellings
-        os.unlink(path)
-        descriptor = os.open(path, _NEW_FILE, 0o777 if executable else 0o666)
-    try:
-        while content:
-            content = content[os.write(descriptor, content) :]
+        _write_all(descriptor, content)
     finally:
         os.close(descriptor)
+
+
+def _create(path: str, executable: bool) -> int:
+    """With as few system calls as can be: this runs for every file of an environment."""
+    try:
+        return os.open(path, _NEW_FILE, 0o777 if executable else 0o666)
+    except FileExistsError:  # the file system ignores case, and the wheel has two spellings
+        os.unlink(path)
+        return os.open(path, _NEW_FILE, 0o777 if executable else 0o666)
+
+
+def _write_all(descriptor: int, content: bytes) -> None:
+    while content:
+        content = content[os.write(descriptor, content) :]
 
 
 def _is_binary(path: Path) -> bool:

@@ -19,6 +19,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache as memoised
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,6 +63,17 @@ class UnpackedWheel:
         with self.pack.open("rb") as pack:
             pack.seek(member.place)
             return pack.read(member.size)
+
+    def is_intact(self) -> bool:
+        """Whether every member has the hash that the wheel's RECORD gives. It reads them all."""
+        for member in self.members:
+            is_large = member.size >= LARGE
+            with (self.large_file(member) if is_large else self.pack).open("rb", buffering=0) as file:
+                file.seek(0 if is_large else member.place)
+                chunks = iter(partial(file.read, CHUNK), b"") if is_large else [file.read(member.size)]
+                if record_digest(chunks) != member.digest:
+                    return False
+        return True
 
     def metadata_file(self, name: str) -> bytes:
         """A file of the dist-info folder, such as METADATA; empty if there is none."""
@@ -169,7 +181,7 @@ def _write(archive: Path, infos: Sequence[zipfile.ZipInfo], path: Path) -> None:
     mode = 0o666 if os.name == "nt" else 0o555 if executable else 0o444
     with (
         archive.open("rb", buffering=CHUNK // 4) as source,
-        open(path, "xb", buffering=CHUNK, opener=lambda path, flags: os.open(path, flags, mode)) as file,
+        open(path, "xb", buffering=CHUNK // 4, opener=lambda path, flags: os.open(path, flags, mode)) as file,
     ):
         for info in infos:
             file.writelines(member_chunks(source, info))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpulock.errors import GpulockError
 from gpulock.index.client import Indexes
+from gpulock.leftovers import abandoned, temporary_name
 from gpulock.lockfile.model import WHEELHOUSE, Lock, LockedFile, LockedTarget, Package
 from gpulock.manifest.model import Manifest
 from gpulock.native.interpreter import interpreter_files, write_interpreter_list
@@ -17,6 +17,8 @@ from gpulock.store.cache import Cache
 from gpulock.store.disk import explain_disk_errors
 from gpulock.store.paths import inside
 from gpulock.sync.supplier import BUILT_FOLDER, Supplier
+
+_PARTIAL = ".partial."
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,9 @@ def _by_name(files: set[LockedFile]) -> dict[str, LockedFile]:
 def _put(source: Path, folder: Path, name: str) -> Path:
     destination = inside(folder, name)
     destination.parent.mkdir(parents=True, exist_ok=True)
-    partial = destination.with_name(f".{os.urandom(4).hex()}.partial")
+    partial = destination.with_name(f"{_PARTIAL}{temporary_name()}")
+    for leftover in abandoned(destination.parent, _PARTIAL):
+        leftover.unlink(missing_ok=True)
     try:
         shutil.copyfile(source, partial)
         partial.replace(destination)

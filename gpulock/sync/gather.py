@@ -24,7 +24,8 @@ from gpulock.store.wheels import UnpackedWheel, cached_wheel, processors, unpack
 Job = Callable[[], object]
 
 _DOWNLOADS_AT_ONCE = 8
-_WORTH_A_LOCK = 20 * 10**6  # for a smaller file, two processes may as well both do the work
+# A larger wheel is unpacked by one process while others wait, and its archive is not kept: homes have quotas.
+_LARGE_WHEEL = 20 * 10**6
 
 
 class Gatherer:
@@ -37,9 +38,11 @@ class Gatherer:
         self._urls = {line.name: line.requirement.url for line in manifest.dependencies if line.requirement.url}
         self._unpacking = threading.Semaphore(processors() + 1)
 
-    def file(self, file: LockedFile, advance: Advance | None = None, *, url: str | None = None) -> Path:
+    def file(
+        self, file: LockedFile, advance: Advance | None = None, *, url: str | None = None, scratch: Path | None = None
+    ) -> Path:
         folders: list[str | Path] = [*self.folders, *(self._wheelhouses if file.index == WHEELHOUSE else ())]
-        return self.indexes.download(file, advance, url=url, folders=folders)
+        return self.indexes.download(file, advance, url=url, folders=folders, scratch=scratch)
 
     def source(self, package: Package, advance: Advance | None = None) -> Path:
         """The package's archive, folder or checkout."""
@@ -62,9 +65,12 @@ class Gatherer:
         others: dict[object, Job] = {job: job for job in also}
 
         def get_wheel(package: Package, file: LockedFile, advance: Advance) -> None:
-            worth_it = file.size > _WORTH_A_LOCK
-            with exclusive(cache.lock_file(file.sha256), self.indexes.reporter) if worth_it else nullcontext():
-                wheels[file] = cached_wheel(cache, file.sha256) or self._unpack(package, file, advance)
+            if file.size <= _LARGE_WHEEL or package.source:
+                wheels[file] = self._unpack(self.source(package, advance), file)
+                return
+            with exclusive(cache.lock_file(file.sha256), self.indexes.reporter), cache.staged_file() as scratch:
+                known = cached_wheel(cache, file.sha256)
+                wheels[file] = known or self._unpack(self.file(file, advance, scratch=scratch), file)
 
         for package in packages:
             if not (file := package.file):
@@ -83,8 +89,7 @@ class Gatherer:
         self._run_together(files, others.values())
         return wheels
 
-    def _unpack(self, package: Package, file: LockedFile, advance: Advance) -> UnpackedWheel:
-        archive = self.source(package, advance)
+    def _unpack(self, archive: Path, file: LockedFile) -> UnpackedWheel:
         with self._unpacking:
             return unpack_wheel(self.indexes.cache, archive, file.sha256, file.name)
 
@@ -95,7 +100,7 @@ class Gatherer:
     def _run_together(self, files: dict[LockedFile, Callable[[Advance], object]], others: Collection[Job]) -> None:
         if not files and not others:
             return
-        absent = [file for file in files if not self._at_hand(file)]
+        absent = {file for file in files if not self._at_hand(file)}
         size = sum(file.size for file in absent)
         require_space(self.indexes.cache.root, size, MOVE_HINT)
         label = f"Downloading {count(len(absent), 'file')}"

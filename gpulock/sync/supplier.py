@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from gpulock.build.builder import Builder
 from gpulock.environment.layout import Layout
 from gpulock.errors import GpulockError
 from gpulock.index.client import Indexes
@@ -19,9 +19,12 @@ from gpulock.probe.commands import ask
 from gpulock.probe.interpreters import Interpreter, find_interpreter
 from gpulock.probe.modules import NoModuleSystem, load_modules
 from gpulock.store.disk import sha256_of
-from gpulock.store.wheels import WHEELS, UnpackedWheel, unpack_wheel
+from gpulock.store.wheels import UnpackedWheel, cached_wheel, unpack_wheel
 from gpulock.sync.drift import check_built_wheel
 from gpulock.sync.gather import Gatherer
+
+if TYPE_CHECKING:
+    from gpulock.build.builder import Builder
 
 BUILT_FOLDER = "built"  # in a folder that `fetch --built` made
 
@@ -94,15 +97,18 @@ class Supplier:
         return self._built[package.name]
 
     def distrust_cache(self, packages: Iterable[Package]) -> None:
-        """Have these unpacked again from their archives, which are hashed in full."""
+        """Hash their unpacked files in full, and drop any that has changed, so that it is unpacked again."""
         for package in packages:
-            if package.file and not package.build:
-                self._cache.discard(self._cache.root / WHEELS / package.file.sha256)
+            wheel = cached_wheel(self._cache, package.file.sha256) if package.file else None
+            if wheel and not wheel.is_intact():
+                self._cache.discard(wheel.folder)
 
     def already_built(self, package: Package) -> Path | None:
         return self._builder(Path()).cached(package)  # looking starts no interpreter, so none is sought
 
     def _builder(self, interpreter: Path) -> Builder:
+        from gpulock.build.builder import Builder
+
         fetch, prebuilt = self.gatherer.source, [folder / BUILT_FOLDER for folder in self.gatherer.folders]
         return Builder(self._target, interpreter, fetch, self.native, self._cache, self._reporter, prebuilt)
 

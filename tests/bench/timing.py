@@ -6,7 +6,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -52,19 +51,22 @@ def compare(contenders, runs):
     for number in range(runs):
         for contender in contenders:
             if number < (contender.most_runs or runs):
+                for rival in contenders:  # or this run would share the disk with the last one's unwritten files
+                    _remove(rival.remove)
                 samples[contender.name].append(measure(contender))
     return {name: _summary(found) for name, found in samples.items()}
 
 
 def measure(contender):
-    for path in contender.remove:
-        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-    if any(path.suffix == "" for path in contender.remove):
-        os.sync()  # or this run would wait for the last one's writes
-        time.sleep(0.2)
+    _remove(contender.remove)
     parts = [_measure_command(command, contender) for command in contender.commands]
     seconds, cpu_seconds = sum(part.seconds for part in parts), sum(part.cpu_seconds for part in parts)
     return Figures(seconds, cpu_seconds, max(part.peak_bytes for part in parts))
+
+
+def _remove(paths):
+    for path in paths:
+        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
 def _measure_command(command, contender):

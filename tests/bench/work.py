@@ -69,13 +69,14 @@ class Work:
         ]
 
     def idle(self):
-        """Call it once the environments are there."""
         source = ["--no-index", "--find-links", self.wheels]
+        new = [UV, "venv", "--allow-existing", "--python", sys.executable, "uv-env"]
+        measure(self._uv([new]))
         return [
             self._gpulock([["sync"]], name="gpulock sync", warm_up=True),
             self._gpulock([["run", "true"]], name="gpulock run true"),
             Contender("python -c pass", self.folder, [[sys.executable, "-c", "pass"]]),
-            self._uv([self._uv_sync(source)]),
+            self._uv([self._uv_sync(source)], warm_up=True),
         ]
 
     def _uv_sync(self, source):

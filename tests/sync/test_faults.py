@@ -4,11 +4,19 @@ import shutil
 import signal
 import subprocess
 import sys
+import zipfile
+from dataclasses import replace
 
 import pytest
 
+from gpulock.errors import MalformedFile
+from gpulock.lockfile.model import LockedFile, Package
+from gpulock.probe.interpreters import find_interpreter
+from gpulock.project import Project
+from gpulock.sync.options import SyncOptions
+from tests.store.test_wheels import zipped
 from tests.support.packages import Release
-from tests.sync.locked import HERE, PLATFORM, binary, contents, faults
+from tests.sync.locked import HERE, PLATFORM, PYTHON, binary, contents, faults
 
 BIG = Release("big", "1.0", files={"big/__init__.py": "", "big/core.so": binary("core"), "big/table.py": "#" * 300_000})
 NO_LOCKS = "fcntl.flock:ENOLCK"
@@ -68,6 +76,44 @@ def test_an_edit_reaches_no_other_environment(project, gpulock):
     assert contents(project.root / "other" / project.site.relative_to(project.venv)) == clean
 
 
+def test_reinstalling_finds_damage_that_kept_its_size_and_time(project, gpulock):
+    project.lock(BIG)
+    gpulock("sync")
+    clean = contents(project.venv)
+    (pack,) = gpulock.cache.glob("wheels-v1/*/small")
+    before = pack.stat()
+    pack.chmod(0o644)
+    pack.write_bytes(bytes(before.st_size))
+    os.utime(pack, ns=(before.st_atime_ns, before.st_mtime_ns))
+    gpulock("sync", "--reinstall", "--offline")
+    assert contents(project.venv) == clean
+
+
+def test_a_large_wheel_survives_a_bad_network_and_is_kept_only_unpacked(project, gpulock, index):
+    weights = binary("weights", 21_000_000)
+    data = zipped({"huge/weights": weights, "huge-1.dist-info/METADATA": ""}, zipfile.ZIP_STORED)
+    served = index.add_file("huge", "huge-1-py3-none-any.whl", data)
+    project.lock(Package("huge", "1", LockedFile("default", served.name, len(data), served.sha256), groups=("main",)))
+    index.fail("*/simple/*", status=429)
+    for fault in ({"cut": 5_000_000}, {"status": 503}, {"cut": 5_000_000}):
+        index.fail("*.whl", **fault)
+    gpulock("sync")
+    assert sum(request.sent for request in index.requested("*.whl")) == len(data)
+    assert not [*gpulock.cache.glob("archives-v1/*"), *gpulock.cache.glob("staging/*")]
+    message = gpulock("sync", "--offline", "--reinstall", env=faults(refuse="os.link:EXDEV")).stderr
+    assert message.count("Copying large files") <= 1 and (project.site / "huge/weights").read_bytes() == weights
+    gpulock.write(f"files/{served.name}", "").write_bytes(data[::-1])
+    shutil.rmtree(gpulock.cache)
+    assert "sha256" in gpulock("sync", "--offline", "--reinstall", "--from", "files", code=1).stderr
+
+
+def test_a_download_that_cannot_fit_is_not_begun(project, gpulock, index):
+    package = project.package(BIG)
+    project.lock(replace(package, file=replace(package.file, size=10**17)))
+    message = gpulock("sync", code=1).stderr
+    assert f"{gpulock.cache} needs" in message and "GPULOCK_CACHE_DIR" in message and not index.requests
+
+
 def test_a_failed_download_or_build_changes_nothing(project, gpulock, index):
     project.lock(Release("alpha", "1.0"))
     gpulock("sync")
@@ -125,6 +171,36 @@ def test_a_wheel_stays_in_its_place(project, gpulock, tmp_path, files, scripts, 
     project.lock(Release("bad", "1", files=files, scripts=scripts))
     assert message in gpulock("sync", code=1).stderr
     assert not list(tmp_path.rglob("escaped")) and not project.installed()
+
+
+def test_a_lockfile_names_no_place_outside(project, gpulock, tmp_path):
+    project.lock(Release("alpha", "1.0"))
+    text = gpulock.lock_path.read_text()
+    sha256 = project.index.files["/files/alpha-1.0-py3-none-any.whl"].sha256
+    for old, new in [
+        ("alpha-1.0-py3", "../../escaped-1.0-py3"),
+        (sha256, "../../escaped"),
+        ("targets.here", 'targets."../escaped"'),
+        ("packages.alpha", 'packages."../escaped"'),
+        (f'python = "{PYTHON}"', 'python = "../../escaped"'),
+    ]:
+        gpulock.lock_path.write_text(text.replace(old, new))
+        with pytest.raises(MalformedFile, match="escaped"):
+            Project.find(project.root).sync(SyncOptions(frozen=True))
+    assert not list(tmp_path.rglob("*escaped*")) and not project.venv.exists()
+
+
+@pytest.mark.parametrize("python", [PYTHON, "3.8"])
+def test_a_folders_name_stays_text_in_activation_and_scripts(project, gpulock, tmp_path, python):
+    if not find_interpreter(python):
+        pytest.skip(f"Python {python} is not installed")
+    tool = Release("tool", "1", files={"tool.py": "def main(): print('ran')"}, scripts={"tool": "tool:main"})
+    project.lock(tool, python=python)
+    root = project.root.rename(tmp_path / 'a $(touch escaped) `touch escaped` "b" \'c')
+    gpulock("sync", cwd=root)
+    script = '. .venv/bin/activate && tool && printf %s "$VIRTUAL_ENV"'
+    assert subprocess.check_output(["bash", "-c", script], cwd=root, text=True) == f"ran\n{root}/.venv"
+    assert not list(tmp_path.rglob("escaped"))
 
 
 def test_a_folder_that_gpulock_did_not_make_is_left_alone(project, gpulock, tmp_path):

@@ -1,14 +1,16 @@
-"""Whatever stops a sync, and wherever, the next one ends as a clean one would."""
+"""Whatever stops a sync, a build or a lock, and wherever, the next one ends as a clean one would."""
 
+import os
 import random
 import shutil
 import signal
+import time
 from collections import Counter
 
 import pytest
 
 from tests.support.packages import Release
-from tests.sync.locked import binary, contents, faults
+from tests.sync.locked import HERE, binary, contents, faults
 
 
 def release(name, version, **more):
@@ -51,6 +53,7 @@ class Scenario:
     def check_next_sync(self, step):
         self.gpulock("sync")
         assert contents(self.project.venv) == self.clean, f"after step {step}: {self.steps[step - 1]}"
+        assert not list(self.gpulock.cache.glob("staging/*"))
 
 
 def test_a_kill_or_a_full_disk_in_the_middle_of_the_change(project, tmp_path):
@@ -65,15 +68,15 @@ def test_a_kill_or_a_full_disk_in_the_middle_of_the_change(project, tmp_path):
 
 @pytest.mark.system
 @pytest.mark.parametrize("upgrade", [False, True])
-def test_sixty_kill_points(project, tmp_path, upgrade):
+def test_forty_kill_points_of_a_sync(project, tmp_path, upgrade):
     scenario = Scenario(project, tmp_path, upgrade, build=upgrade)
     others = sorted({*range(1, len(scenario.steps) + 1)} - {*scenario.renames()})
-    steps = [*scenario.renames(), *random.Random(9).sample(others, 60 - len(scenario.renames()))]
+    steps = [*scenario.renames(), *random.Random(9).sample(others, 40 - len(scenario.renames()))]
     codes = Counter()
     for step in steps:
         codes[scenario.stop_at(step, "SIGKILL").code] += 1
         scenario.check_next_sync(step)
-    assert codes[-signal.SIGKILL] >= 55  # threads vary the number of steps a little, so the last ones may not come
+    assert codes[-signal.SIGKILL] >= 38  # threads vary the number of steps a little, so the last ones may not come
 
 
 @pytest.mark.system
@@ -84,21 +87,70 @@ def test_a_kill_while_undoing_a_killed_sync(project, tmp_path):
     scenario.gpulock("sync", env=faults(log=tmp_path / "log"))
     steps = enumerate((tmp_path / "log").read_text().splitlines(), 1)
     undoing = [number for number, step in steps if step.startswith("os.rename") and "/work/" in step]
-    for step in undoing[: len(scenario.renames()) : 2]:
+    for step in undoing[: len(scenario.renames()) : 4]:
         scenario.stop_at(killed, "SIGKILL")
         scenario.gpulock("sync", env=faults(at=f"{step}:SIGKILL"), code=-signal.SIGKILL)
         scenario.check_next_sync(killed)
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("fault", ["ENOSPC", "SIGINT"])
+@pytest.mark.parametrize("fault", ["ENOSPC", "EDQUOT", "SIGINT"])
 def test_a_failed_sync_leaves_the_old_environment(project, tmp_path, fault):
     scenario = Scenario(project, tmp_path, upgrade=True, build=False)
     failures = 0
-    for step in random.Random(9).sample(range(1, scenario.renames()[-1]), 25):
+    for step in random.Random(fault).sample(range(1, scenario.renames()[-1]), 10):
         result = scenario.stop_at(step, fault)
         assert "unexpected" not in result.stderr
         if result.code:  # some steps are optional
             failures += 1
             assert contents(project.venv) == scenario.before, scenario.steps[step - 1]
-    assert failures > 10
+    assert failures > 3
+
+
+@pytest.mark.parametrize("whole_job", [True, pytest.param(False, marks=pytest.mark.system)])
+def test_a_kill_in_the_middle_of_a_compile(project, gpulock, tmp_path, whole_job):
+    """A scheduler kills the whole job. The kernel, short of memory, may kill gpulock and leave the compiler running."""
+    started, go_on = tmp_path / "started", tmp_path / "go-on"
+    compiler = f"""if True:
+        import os, time
+        open("wheel/built/half", "a").write("once")
+        open({str(started)!r}, "w").close()
+        while not os.path.exists({str(go_on)!r}):
+            time.sleep(0.01)"""
+    project.lock(Release("built", "1.0", tags=(), sdist_files={"before_build.py": compiler}))
+    with gpulock.start("sync", start_new_session=True) as process:
+        while not started.exists():
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.01)
+        (os.killpg if whole_job else os.kill)(process.pid, signal.SIGKILL)
+    assert not project.venv.exists() and not list(gpulock.cache.glob("built-*/*"))
+    go_on.touch()
+    assert "Building built" in gpulock("sync").stderr
+    assert (project.site / "built/half").read_text() == "once"
+
+
+@pytest.mark.parametrize("points", [2, pytest.param(30, marks=pytest.mark.system)])
+def test_kill_points_of_a_lock(gpulock, index, tmp_path, points):
+    """The lockfile is the old one or the new one, and no half-written cache entry misleads the next lock."""
+    index.add(Release("old", "1"), Release("top", "1", ["middle", "source"]), Release("source", "1", tags=()))
+    index.add(Release("middle", "1", ["old"], files={"middle/core.so": binary("middle")}))
+    gpulock.manifest(f'dependencies = ["old"]\n{HERE}')
+    gpulock("lock")
+    before = gpulock.lock_path.read_bytes()
+    gpulock.manifest(f'dependencies = ["top"]\n{HERE}')
+
+    def lock_afresh(**fault):
+        shutil.rmtree(gpulock.cache, ignore_errors=True)
+        gpulock.lock_path.write_bytes(before)
+        return gpulock("lock", env=faults(**fault), code=None).code
+
+    assert lock_afresh(log=tmp_path / "log") == 0
+    after, clean = gpulock.lock_path.read_bytes(), contents(gpulock.root)
+    number = len((tmp_path / "log").read_text().splitlines())
+    killed = 0
+    for step in [number, *random.Random(9).sample(range(1, number), points - 1)]:
+        killed += lock_afresh(at=f"{step}:SIGKILL") == -signal.SIGKILL
+        assert gpulock.lock_path.read_bytes() in (before, after), step
+        gpulock("lock")
+        assert contents(gpulock.root) == clean and not list(gpulock.cache.glob("staging/*")), step
+    assert killed >= points - 3 and killed

@@ -17,6 +17,7 @@ TOOL = Release(
     files={
         "tool/__init__.py": "def main():\n    print('entry point')\n",
         "tool/old/deep/__init__.py": "",
+        'tool/a, "b".txt': "",
         "tool-1.0.data/scripts/legacy": '#!python\n"""Doc."""\nfrom __future__ import division\nprint(__doc__)\n',
         "tool-1.0.data/data/share/tool/notes.txt": "notes",
         "tool-1.0.data/headers/tool.h": "",
@@ -46,7 +47,7 @@ def test_leaves_an_ordinary_virtualenv(project, gpulock):
         files = [file for file in importlib.metadata.files("tool") if file.hash]
         digests = [base64.urlsafe_b64encode(hashlib.sha256(file.read_binary()).digest()) for file in files]
         print(len(files), all(digest.decode() == file.hash.value + "=" for digest, file in zip(digests, files)))"""
-    assert gpulock.python(check) == "12 True"
+    assert gpulock.python(check) == "13 True"
     assert not any(b".gpulock" in path.read_bytes() for path in project.venv.glob("bin/activate*"))
 
 
