@@ -10,6 +10,7 @@ from gpulock.hardware import cuda as toolkits
 from gpulock.hardware.machine import Machine
 from gpulock.hardware.tables import at_least, dotted, numbers
 from gpulock.lockfile.model import LockedTarget
+from gpulock.probe.commands import which
 from gpulock.probe.machine import Probe
 from gpulock.probe.system import find_mpi
 from gpulock.probe.toolkits import find_toolkit
@@ -119,7 +120,10 @@ def _own_software(target: LockedTarget, environ: Mapping[str, str], status: Stat
         remedy = f"load its module or set CUDA_HOME; or take `toolkit` out of {section} to have one supplied"
         yield Finding(status, "machine.toolkit", message, remedy)
     wanted = needs.provides.get("mpi")
-    if wanted in ("openmpi", "mpich") and (mpi := find_mpi(environ)) not in (None, wanted):
+    if wanted and not which("mpiexec", environ):
+        message = f"the lock uses the machine's own MPI ({wanted}), and there is no mpiexec on PATH"
+        yield Finding(Status.WARNING, "machine.mpi", message, f"add its module to `modules` under {section}")
+    elif wanted in ("openmpi", "mpich") and (mpi := find_mpi(environ)) not in (None, wanted):
         message = f"the lock uses the machine's own {wanted}, and the mpiexec on PATH belongs to {mpi}"
         remedy = f"add its module to `modules` under {section}, or correct `provides` there"
         yield Finding(Status.FAILED, "machine.mpi", message, remedy)

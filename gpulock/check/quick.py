@@ -22,9 +22,10 @@ def quick_check(plan: Plan, environ: Mapping[str, str], reporter: Reporter, mach
     except GpulockError as error:
         reporter.warn(error.message)
         return
-    if plan.target.machine.system != "linux" or not any(package.libraries for package in plan.install):
+    new = {each.name for each in plan.install if not (each.file and each.file.name.endswith("-any.whl"))}
+    if plan.target.machine.system != "linux" or not new:
         return
-    installed, new = installed_in(plan.layout.site_packages), {package.name for package in plan.install}
+    installed = installed_in(plan.layout.site_packages)
     examined = [package for package in installed if package.name in new and package.libraries]
     expected = locked_expectations(plan.target, _is_optional, Status.UNVERIFIED, "gpulock sync")
     expected = replace(expected, remedy="`gpulock check` says more", loads={})

@@ -12,7 +12,7 @@ from gpulock.check.findings import Finding, Status, listing
 from gpulock.check.knowledge import Known
 from gpulock.hardware.machine import Machine
 from gpulock.hardware.pythons import marker_environment
-from gpulock.solve.dependencies import format_range
+from gpulock.solve.wording import format_range
 
 _SEEDS = ("pip", "setuptools", "wheel", "pkg-resources", "uv")  # whatever made the environment left these
 

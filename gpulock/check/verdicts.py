@@ -76,7 +76,7 @@ def _failure(attempt: Attempt, ending: Ending, area: str, excused: Collection[st
         return Finding(Status.UNVERIFIED, f"{area}.no-gpu", message, packages=names, log=log)
     when = _STEPS.get(note.get("step", ""), "")
     if causes:
-        problem = f"fails {when}".strip() + f": {causes[0]}"
+        problem = f"fails {when}: {causes[0]}" if when else causes[0]
         details = [f"caused by {cause}" for before, cause in pairwise(causes) if cause.partition(": ")[2] not in before]
     elif ending.status == 0:
         ranks = trial.check.ranks if trial.check else None

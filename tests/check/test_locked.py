@@ -1,6 +1,7 @@
 """A synced project, then one fault at a time."""
 
 import shutil
+import sysconfig
 
 import pytest
 
@@ -13,6 +14,7 @@ from tests.support.toolkits import write_program
 from tests.sync.locked import HERE
 
 ALPHA, BETA = Release("alpha", "1.0"), Release("beta", "2.0")
+NATIVE = (f"py3-none-{sysconfig.get_platform().replace('-', '_')}",)
 CLUSTER = f'{HERE}gpu = "V100"\ndriver = "535.104.05"\n'
 
 
@@ -132,7 +134,7 @@ def test_a_second_cuda_on_the_library_path_fails(project, tmp_path):
 @needs_elf
 def test_a_sync_that_changes_something_warns_once_of_a_missing_library(project):
     files = {"needy/__init__.py": "", f"needy/{EXTENSION}": library(EXTENSION, needs=("libabsent.so.3",))}
-    first = synced(project, Release("needy", "1.0", files=files), manifest=CLUSTER)
+    first = synced(project, Release("needy", "1.0", files=files, tags=NATIVE), manifest=CLUSTER)
     assert first.stderr.count("libabsent.so.3 is not found, for needy 1.0") == 1
     assert first.stderr.count("this machine has no GPU") == 1
     assert "libabsent" not in project.gpulock("sync", "--target", "here").stderr
@@ -141,7 +143,7 @@ def test_a_sync_that_changes_something_warns_once_of_a_missing_library(project):
 @needs_elf
 def test_a_library_that_the_lock_leaves_to_the_machine_is_warned_of_once(project):
     files = {"needy/__init__.py": "", f"needy/{EXTENSION}": library(EXTENSION, needs=("libcublas.so.9.1",))}
-    needy = project.package(Release("needy", "1.0", files=files), libraries=("cublas",))
+    needy = project.package(Release("needy", "1.0", files=files, tags=NATIVE), libraries=("cublas",))
     result = synced(project, needy, manifest=f'{HERE}toolkit = "9.1"\n')
     assert len([line for line in result.stderr.splitlines() if "cublas" in line]) == 1
     assert "leaves this to the machine" in check(project.gpulock, code=1).text("libraries.missing")
