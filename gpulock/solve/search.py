@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 
 _FAILURES_BEFORE_SKIMMING = 12
 
+# A few releases can be combined in endless ways. What grows then is the lessons that each step has to go through.
+_RECALLS_PER_ATTEMPT = 250
+
 
 @dataclass(frozen=True, eq=False)
 class Clash:
@@ -67,6 +70,7 @@ class Search(Resolution[Want, Node, str]):
         super().__init__(provider, BaseReporter())
         self._provider = provider
         self._attempts_left = self._max_attempts = max_attempts
+        self._recalls_left = max_attempts * _RECALLS_PER_ATTEMPT
         self._optimistic_backjumping_ratio = 0.0
         self._trail: list[tuple[str, dict[str, Criterion[Want, Node] | None]]] = []
         self._jump_to: str | None = None
@@ -87,6 +91,7 @@ class Search(Resolution[Want, Node, str]):
         """What was learned against this node, if that still holds with the nodes now chosen."""
         chosen = self.state.mapping
         lessons = self.learned.get(node, ())
+        self._recalls_left -= max(len(lessons) - 1, 0)
         return next((each for each in lessons if all(chosen.get(other.key) == other for other in each[0])), None)
 
     def _push_new_state(self) -> None:
@@ -169,7 +174,7 @@ class Search(Resolution[Want, Node, str]):
         if not self.learned.get(node):
             self._attempts_left -= node not in self.learned
             self.learned.setdefault(node, [])
-        if self._attempts_left < 0:
+        if min(self._attempts_left, self._recalls_left) < 0:
             raise ResolutionTooDeep(self._max_attempts)
         if rejection := self._provider.rejection(node):
             raise _Failed(rejection, frozenset())

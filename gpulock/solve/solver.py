@@ -52,7 +52,8 @@ class Solver:
         except ResolutionTooDeep as error:
             busiest = max(self.search.learned, key=lambda node: len(self.search.learned[node])).key
             raise SearchTooLong(
-                f"gave up on target `{self.problem.target}` at the limit of {self.problem.max_attempts} releases tried",
+                f"gave up on target `{self.problem.target}` at the limit of {self.problem.max_attempts} releases tried"
+                ", or as much backtracking",
                 hints=[f"give lower bounds to your requirements, starting with `{busiest}`"],
             ) from error
         solution = Solution(self, chosen)
