@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -39,6 +40,14 @@ def create_virtualenv(folder: Path, interpreter: Path, version: str, prompt: str
     else:
         _run([interpreter, "-IB", "-m", "venv", "--without-pip", f"--prompt={prompt}", folder], interpreter, environ)
         (folder / ".gitignore").write_text("*\n")
+        _quote_path(folder)
+
+
+def _quote_path(folder: Path) -> None:
+    """An old `venv` puts the path between double quotes, where a shell would run any `$(...)` in a folder's name."""
+    for script in folder.glob("bin/activate*"):
+        written, safe = os.fsencode(f'"{folder}"'), os.fsencode(shlex.quote(str(folder)))
+        script.write_bytes(script.read_bytes().replace(written, safe))
 
 
 def python_version(interpreter: Path, environ: Variables = None) -> str:
