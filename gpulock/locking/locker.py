@@ -21,7 +21,8 @@ from gpulock.locking.entry import EntryMaker, pins_of
 from gpulock.manifest.model import Dependency, Manifest
 from gpulock.progress import Reporter
 from gpulock.recipes.book import RecipeBook
-from gpulock.solve.choices import backend_for, best_solution
+from gpulock.solve.backends import backend_for
+from gpulock.solve.choices import best_solution
 from gpulock.solve.problem import Problem, allowed_pythons
 from gpulock.solve.refusal import refusal
 from gpulock.solve.solver import Failure, Solution

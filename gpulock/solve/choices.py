@@ -1,45 +1,26 @@
-"""The choices that lie outside one search: each package's backend, the Python, and the best CUDA major."""
+"""The choices that lie outside one search: the Python, the CUDA major, and whether to compile."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from math import inf
 
-from packaging.requirements import Requirement
-
-from gpulock.errors import GpulockError
 from gpulock.hardware import cuda as toolkits
 from gpulock.hardware.machine import Machine
 from gpulock.hardware.tables import at_least, numbers
-from gpulock.manifest.model import Dependency, Manifest
 from gpulock.native import supply
+from gpulock.solve.backends import with_backends
 from gpulock.solve.explain import Explainer
 from gpulock.solve.nodes import Candidate, Want
 from gpulock.solve.problem import Catalog, Problem
-from gpulock.solve.solver import Failure, Solution, Solver
+from gpulock.solve.solver import Failure, SearchTooLong, Solution, Solver
 
 _UNPROMISING_PYTHONS = 2  # tried although their listings promise nothing better than the first choice's
-
-# Lower is better: sources that others get as wheels, then how many releases the direct dependencies are behind.
-Score = tuple[int, int]
-
-
-def backend_for(demand: str | None, who: str, manifest: Manifest, target: str, machine: Machine) -> str:
-    """A target's own backend wins, then the package's (`demand`), then the manifest's."""
-    backend = machine.backend or demand or manifest.backend
-    if backend == "auto":
-        return machine.gpu_backend
-    if backend in ("cpu", machine.gpu_backend):
-        return backend
-    asker = "it" if machine.backend else who if demand else "the manifest"
-    example = "A100" if backend == "cuda" else "MI250X"
-    if target in manifest.targets:
-        hint = f'under [targets.{target}], write `gpu = "{example}"` (its real GPU) or `backend = "cpu"`'
-    else:
-        hint = f'lock for a machine that has one: add `[targets.NAME]` with `gpu = "{example}"` to the manifest'
-    has = f"has {machine.gpus[0]}" if machine.gpus else "has no GPU"
-    subject = f"target `{target}`" if target in manifest.targets else "this machine"
-    raise GpulockError(f"{subject} {has}, but {asker} demands backend={backend}", hints=[hint])
+_ATTEMPTS_TO_IMPROVE = 2000  # for a search that only looks for something better
+# A score counts the minor releases by which the direct dependencies are behind, so lower is better.
+_COST_OF_COMPILING = 4  # for each source that other machines get as a wheel
 
 
 def best_solution(problem: Problem, pythons: Sequence[str], catalog: Catalog) -> Solution | Failure:
@@ -47,17 +28,17 @@ def best_solution(problem: Problem, pythons: Sequence[str], catalog: Catalog) ->
     first = solve(replace(problem, python=pythons[0]), catalog)
     if len(pythons) == 1 or (isinstance(first, Solution) and problem.pins):
         return first
-    if isinstance(first, Solution) and _score(first) == (0, 0):
+    if isinstance(first, Solution) and _score(first) == 0:
         return first
     if isinstance(first, Failure) and not _blames_python(first):
         return first
     promises = {python: _promise(Solver(replace(problem, python=python), catalog)) for python in pythons}
     best, failures, unpromising = first if isinstance(first, Solution) else None, [first], 0
-    for python in sorted(pythons[1:], key=lambda python: promises[python] or (1 << 30, 0)):
+    for python in sorted(pythons[1:], key=lambda python: _or_worst(promises[python])):
         promise = promises[python]
         if best and (promise is None or promise >= _score(best)):
             continue
-        if best and promise and promise >= (promises[best.solver.problem.python] or promise) and not _score(best)[0]:
+        if best and _or_worst(promise) >= _or_worst(promises[best.solver.problem.python]) and not _compiled(best):
             unpromising += 1
             if unpromising > _UNPROMISING_PYTHONS:
                 break
@@ -70,57 +51,44 @@ def best_solution(problem: Problem, pythons: Sequence[str], catalog: Catalog) ->
 
 
 def solve(problem: Problem, catalog: Catalog) -> Solution | Failure:
-    """For one Python. The first package to need a CUDA major picks it, so the others are tried if that cost any."""
-    problem = _with_backends(problem, catalog)
-    best = Solver(problem, catalog).solve()
-    if isinstance(best, Failure) or not best.cuda_major or problem.pins or problem.backend == "cpu":
+    """For one Python."""
+    first = Solver(with_backends(problem, catalog), catalog).solve()
+    return first if isinstance(first, Failure) else _with_best_major(_sparing_compilers(first, catalog), catalog)
+
+
+def _sparing_compilers(solution: Solution, catalog: Catalog) -> Solution:
+    """A range can leave only a source, where a slightly older release of what asks for it would leave a wheel."""
+    problem = solution.solver.problem
+    unplanned = (each for each in solution.candidates.values() if each.last_resort and not each.cuda)
+    keys = frozenset(each.key for each in unplanned if each.key not in problem.pins)
+    if not keys - solution.direct().keys():
+        return solution
+    with suppress(SearchTooLong):
+        result = Solver(replace(problem, wheels_only=keys, max_attempts=_ATTEMPTS_TO_IMPROVE), catalog).solve()
+        if isinstance(result, Solution) and _improves(result, solution):
+            return result
+    return solution
+
+
+def _with_best_major(best: Solution, catalog: Catalog) -> Solution:
+    """The first package to need a CUDA major picks it, so the others are tried if that cost any."""
+    problem = best.solver.problem
+    if not best.cuda_major or problem.pins or problem.backend == "cpu":
         return best
-    promise, first_major = _promise(best.solver) or (0, 0), best.cuda_major
+    promise, first_major = _promise(best.solver) or 0, best.cuda_major
     for major in _majors(problem.machine):
-        solver = Solver(replace(problem, only_cuda=major), catalog)
+        solver = Solver(replace(problem, only_cuda=major, max_attempts=_ATTEMPTS_TO_IMPROVE), catalog)
         cost = _cost(best)
-        if major != first_major and cost > promise and (_promise(solver) or cost) < cost:
-            result = solver.solve()
-            best = result if isinstance(result, Solution) and _cost(result) < cost else best
+        if major != first_major and cost > promise and _or_worst(_promise(solver)) < cost:
+            with suppress(SearchTooLong):
+                result = solver.solve()
+                best = result if isinstance(result, Solution) and _improves(result, best) else best
     return best
 
 
-def _with_backends(problem: Problem, catalog: Catalog) -> Problem:
-    """A package's backend holds for what it pulls in. What both a GPU and a CPU package pull in is for the GPU."""
-    manifest, book = problem.manifest, problem.book
-    stated = {name: each.backend for name, each in manifest.packages.items() if each.backend}
-    stated |= {root.name: root.backend for root in problem.roots if root.backend}
-    own = {
-        book.key(name): backend_for(demand, f"`{name}`", manifest, problem.target, problem.machine)
-        for name, demand in stated.items()
-    }
-    if all(backend == problem.backend for backend in own.values()):
-        return problem
-    (other,) = set(own.values()) - {problem.backend}
-    roots = {book.key(root.name): root for root in problem.roots}
-    fixed = dict.fromkeys(roots, problem.backend) | own
-
-    def pulled_in(keys: list[str], backend: str) -> set[str]:
-        lines = tuple(roots.get(key) or Dependency(Requirement(key)) for key in keys)
-        result = Solver(replace(problem, roots=lines, backend=backend, backends=fixed), catalog).solve()
-        return set(result.candidates) if isinstance(result, Solution) else set()
-
-    inherited = pulled_in([key for key, backend in own.items() if backend == other], other)
-    if other == "cpu" and (usual := [key for key in roots if fixed[key] != other]):
-        shielded = replace(problem, backends=dict.fromkeys(inherited, other) | fixed)
-        result = Solver(shielded, catalog).solve()
-        inherited -= _used_on_gpu(result, usual, own) if isinstance(result, Solution) else set()
-    return replace(problem, backends=dict.fromkeys(inherited, other) | fixed)
-
-
-def _used_on_gpu(solution: Solution, roots: list[str], own: dict[str, str]) -> set[str]:
-    pending = [want for _, wants in solution.solver.roots for want in wants if wants[0].key in roots]
-    seen: set[str] = set()
-    for want in pending:
-        if want.kind in ("package", "extra") and want.key not in seen and own.get(want.key.partition("[")[0]) != "cpu":
-            seen.add(want.key)
-            pending += solution.wants_of(solution.chosen[want.key])
-    return seen
+def _improves(new: Solution, old: Solution) -> bool:
+    frameworks = set(filter(old.solver.problem.book.is_framework, old.candidates))
+    return _cost(new) < _cost(old) and frameworks <= new.candidates.keys()
 
 
 def _majors(machine: Machine) -> list[int]:
@@ -133,34 +101,42 @@ def _majors(machine: Machine) -> list[int]:
     ]
 
 
-def _score(solution: Solution) -> Score:
-    compiled = sum(candidate.last_resort for candidate in solution.candidates.values())
+def _compiled(solution: Solution) -> int:
+    return sum(candidate.last_resort for candidate in solution.candidates.values())
+
+
+def _or_worst(promise: int | None) -> float:
+    return inf if promise is None else promise
+
+
+def _score(solution: Solution) -> int:
     direct = {wants[0].key: wants[0] for _, wants in solution.solver.roots}
-    return compiled, sum(_lag(solution.solver, want, solution.candidates[key]) for key, want in direct.items())
+    lag = sum(_lag(solution.solver, want, solution.candidates[key]) for key, want in direct.items())
+    return lag + _COST_OF_COMPILING * _compiled(solution)
 
 
-def _cost(solution: Solution) -> Score:
+def _cost(solution: Solution) -> int:
     """The score, plus how far the indirect GPU packages are behind the newest that the machine could run."""
-    solver, (compiled, lag), direct = solution.solver, _score(solution), solution.direct()
+    solver, lag, direct = solution.solver, _score(solution), solution.direct()
     for key, candidate in solution.candidates.items():
         if candidate.cuda and key not in direct and not solver.problem.book.is_cuda_library(candidate.name):
             want = solver.dependencies.any_release(key)
             newest = next(solver.selection.matches(key, [want]), candidate)
             lag += max(_lag(solver, want, candidate) - _lag(solver, want, newest), 0)
-    return compiled, lag
+    return lag
 
 
-def _promise(solver: Solver) -> Score | None:
+def _promise(solver: Solver) -> int | None:
     """The best score that the direct dependencies' listings allow; None if one of them has nothing to offer."""
-    compiled = lag = 0
+    score = 0
     only = solver.problem.only_cuda
     for want in {wants[0].key: wants[0] for _, wants in solver.roots}.values():
         offered = solver.selection.matches(want.key, [want])
         best = next((each for each in offered if not only or each.cuda[:1] in ((), (only,))), None)
         if best is None:
             return None
-        compiled, lag = compiled + best.last_resort, lag + _lag(solver, want, best)
-    return compiled, lag
+        score += _lag(solver, want, best) + _COST_OF_COMPILING * best.last_resort
+    return score
 
 
 def _lag(solver: Solver, want: Want, candidate: Candidate) -> int:

@@ -125,6 +125,9 @@ class Dependencies:
         extras = [extra for rule in rules for extra in rule.extras]
         if lacking := [extra for extra in extras if extra not in metadata.extras]:
             return Rejection("cpu-only", f"is CPU only: it lacks the extra `{lacking[0]}`")
+        for extra in subject.asked_extras - metadata.extras:  # or `[cuda13]` would be met by a release from before it
+            if cuda_in(extra)[:1] not in ((), subject.cuda[:1]):
+                return Rejection("rule", f"has no extra `{extra}`")
         possible = metadata.may_require(extras)
         declared = [each for each in possible if any(self.applies(each, extra) for extra in ("", *extras))]
         if not subject.cuda and (implied := self.implied_cuda(declared, subject)):

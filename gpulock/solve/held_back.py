@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from gpulock.solve import ranges
 from gpulock.solve.explain import Explainer
-from gpulock.solve.nodes import HARDWARE, Candidate, Node, Rejection, Want
+from gpulock.solve.nodes import HARDWARE, NO_WHEEL, Candidate, Node, Rejection, Want
 from gpulock.solve.selection import Offer
 from gpulock.solve.solver import SAME_VERSIONS, Solution
 from gpulock.solve.wording import describe, like_newest, said_of
@@ -96,7 +96,7 @@ class Reasons:
                 said_of(group, reason.text) if reason.is_shared else like_newest(group) + reason.text,
                 group[0].version.public,
                 reason.by_machine,
-                reason.signature == "source",
+                reason.signature == NO_WHEEL,
             )
             for group, reason in ranges.merged(entries, lambda reason: reason.signature)
         ]
@@ -138,7 +138,7 @@ class Reasons:
             text, is_shared = explainer.brief(cause, candidate), isinstance(cause, Rejection)
             return _Reason(text, explainer.is_hardware(cause), explainer.signature(cause), is_shared)
         if candidate.last_resort:
-            return _Reason("would have to be compiled, for want of a wheel that fits", True, "source")
+            return _Reason(NO_WHEEL, True, NO_WHEEL)
         if candidate.key in solver.problem.pins:
             return _Reason("is newer than the pin", False, "pin")
         return _Reason("has no wheel, unlike an older release", False, "wheel")

@@ -16,6 +16,7 @@ from gpulock.recipes.rules import Rule
 RejectionKind = Literal["driver", "gpu", "cpu-only", "native", "python", "platform", "rule", "index"]
 HARDWARE: frozenset[RejectionKind] = frozenset({"driver", "gpu", "cpu-only", "native"})
 NEWER_PYTHON = "needs a newer Python"
+NO_WHEEL = "would have to be compiled, for want of a wheel that fits"
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,7 @@ class Problem:
     upgrading: frozenset[str] = frozenset()  # packages whose newest release may move a pin
     preferred_cuda: int | None = None
     only_cuda: int | None = None
+    wheels_only: frozenset[str] = frozenset()  # packages that are not to be compiled for want of a wheel
     role: str = "run"
     max_attempts: int = MAX_ATTEMPTS
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
@@ -57,7 +58,7 @@ class _Remedies:
     def hints(self) -> list[str]:
         loosenable = [line for line in self._lines if line.requirement.specifier][:_MAX_LINES_LOOSENED]
         trials: list[Callable[[], str | None]] = [partial(self._loosened, line) for line in loosenable]
-        trials += [self._other_python, self._newer_driver, self._without_bounds]
+        trials += [self._plain_name, self._other_python, self._newer_driver, self._without_bounds]
         with ThreadPoolExecutor(len(trials)) as pool:
             found = list(filter(None, pool.map(lambda trial: trial(), trials)))
         found += filter(None, [None if found else self._on_cpu() or self._without_a_line()])
@@ -85,6 +86,16 @@ class _Remedies:
         nearer = _nearer_versions(solution, key, line.requirement.specifier, found)[:_MAX_VERSIONS_TRIED]
         version = next((each for each in nearer if self._solved_within(line, f"=={each}")), found)
         return f"`{line.name}=={version}` in place of `{as_written(line.requirement)}` would work"
+
+    def _plain_name(self) -> str | None:
+        for line in self._lines:
+            if (key := self._problem.book.key(line.name)) != line.name:
+                plain = replace(line, requirement=Requirement(key))
+                if self._solved(roots=self._with_line(line, plain)):
+                    return (
+                        f"`{key}` in place of `{as_written(line.requirement)}` would work: it takes the build that fits"
+                    )
+        return None
 
     def _solved_within(self, line: Dependency, versions: str) -> Solution | None:
         requirement = copy(line.requirement)

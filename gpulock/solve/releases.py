@@ -22,7 +22,7 @@ from gpulock.recipes.conditions import Subject
 from gpulock.recipes.labels import cuda_in
 from gpulock.recipes.rules import Rule
 from gpulock.solve import fitness
-from gpulock.solve.nodes import Candidate, Rejection
+from gpulock.solve.nodes import NO_WHEEL, Candidate, Rejection
 from gpulock.solve.problem import Problem
 from gpulock.solve.wording import clause
 
@@ -202,15 +202,17 @@ class Judge:
         built_for["cpu"] = fitness.is_cpu_only(subject, rules)
         for_other_backend = any(is_so for backend, is_so in built_for.items() if backend != subject.backend)
         wheel_elsewhere = release.has_platform_wheels or any(rule.prefer == "last" for rule in rules)
+        last_resort = not file.is_wheel and wheel_elsewhere and self._build_mode(subject) != "source"
+        is_spared = last_resort and key in self.problem.wheels_only
         return Candidate(
             key,
             file,
             subject,
             rules,
-            self.rejection(subject, rules),
+            self.rejection(subject, rules) or (Rejection("platform", NO_WHEEL) if is_spared else None),
             release.flavour,
             named_only=for_other_backend and self._is_variant(subject.name),
-            last_resort=not file.is_wheel and wheel_elsewhere and self._build_mode(subject) != "source",
+            last_resort=last_resort,
         )
 
 
