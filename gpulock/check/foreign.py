@@ -7,9 +7,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from gpulock.binaries.libraries import is_part_of_cuda
 from gpulock.check import machine, packages
 from gpulock.check.examination import Examination
-from gpulock.check.findings import CheckOptions, Finding, Report, Status, or_else
+from gpulock.check.findings import CheckOptions, Finding, Report, Status, listing, or_else
 from gpulock.check.inventory import Interpreter, describe_interpreter, importable
 from gpulock.check.knowledge import as_found, is_optional
 from gpulock.check.libraries import Expectations
@@ -27,6 +28,7 @@ from gpulock.progress import Reporter, count
 from gpulock.recipes.book import RecipeBook, bundled_recipes
 
 _IN_A_FOLDER = ("bin/python", "bin/python3", "Scripts/python.exe", "python.exe")
+_REINSTALL = "reinstall it; installing or uninstalling a package with the same files can do this"
 _AFRESH = "make the environment afresh: uninstalling one would take the other's files with it"
 
 
@@ -49,19 +51,21 @@ def check_python(python: str, options: CheckOptions, reporter: Reporter, declare
         *packages.installed_twice(installed, _AFRESH),
         *overlaps(installed, book, f"keep only one, and {_AFRESH}"),
         *requirements.findings(),
-        *packages.damaged_files(installed, options.hashes, "reinstall it; uninstalling another may have taken them"),
+        *packages.damaged_files([each for each in installed if not each.is_repackaged], options.hashes, _REINSTALL),
     ]
+    if options.hashes and (repackaged := [each for each in installed if each.is_repackaged]):
+        message = f"conda and system packages keep no true hashes: {listing(repackaged)}"
+        about_packages.append(Finding(Status.UNVERIFIED, "files.unknown", message))
     fine = f"{count(len(installed), 'package')} on Python {interpreter.version}, with no conflict that is known"
     findings += or_else(about_packages, Finding(Status.OK, "packages.consistent", fine))
 
     toolkit = find_toolkit(None, environ)
-    cuda = {stem for each in known for name in each.libraries for stem in Library.named(name).stems}
     supplying = "lock the package with gpulock, which supplies CUDA's libraries; or load the toolkit that has them"
     expected = Expectations(
         remedy="reinstall the package that holds it, or lock with gpulock",
         is_optional=partial(is_optional, book),
         loads={each.name: each.libraries for each in known},
-        from_machine=lambda library: library in cuda or bool(Library.named(library.lower()).wheel),
+        from_machine=lambda library: is_part_of_cuda(library) or bool(Library.named(library).wheel),
         machine_status=Status.FAILED if meant_for.gpus else Status.WARNING,
         machine_remedy=supplying,
     )

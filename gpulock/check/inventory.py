@@ -62,6 +62,12 @@ class Installed:
         except GpulockError:
             return None
 
+    @cached_property
+    def is_repackaged(self) -> bool:
+        """By conda or a Linux distribution, which move and rewrite files after the list of them is made."""
+        installer = text_of(Path(self.info, "INSTALLER")).strip()
+        return installer in ("conda", "debian", "rpm") or self.site.startswith(("/usr/lib/", "/usr/lib64/"))
+
     def shown(self, path: str) -> str:
         """One of its files, from site-packages."""
         return os.path.relpath(path, self.site).replace(os.sep, "/")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
@@ -15,7 +14,6 @@ from gpulock.hardware.machine import Machine
 from gpulock.hardware.tables import Numbers, numbers
 from gpulock.lockfile.model import LockedTarget
 from gpulock.manifest.model import DEFAULT_INDEX, Manifest
-from gpulock.probe.commands import text_of
 from gpulock.recipes.book import RecipeBook
 from gpulock.recipes.checks import Check
 from gpulock.recipes.conditions import Subject, matches_any
@@ -108,7 +106,7 @@ def _subject(package: Installed, machine: Machine, python: str, backend: str) ->
         version = Version(package.version)
     except InvalidVersion:  # an egg-info's name may lack it
         version = (package.metadata and package.metadata.version) or Version("0")
-    elsewhere = os.path.exists(f"{package.info}/direct_url.json") or "conda" in text_of(Path(package.info, "INSTALLER"))
+    elsewhere = os.path.exists(f"{package.info}/direct_url.json") or package.is_repackaged
     index = "vendor" if version.local else "other" if elsewhere else "default"
     return Subject(package.name, version, machine, python, backend, index=index)
 

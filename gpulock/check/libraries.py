@@ -7,10 +7,11 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 from gpulock.binaries.elf import mentions_symbol
-from gpulock.binaries.libraries import library_of
+from gpulock.binaries.libraries import is_part_of_cuda, library_of
 from gpulock.check.findings import Finding, Status, listing
 from gpulock.check.inventory import Installed
 from gpulock.check.loader import Link, Loader
@@ -33,6 +34,7 @@ class Expectations:
     from_machine: Callable[[str], bool] = lambda _library: False  # whether the lock leaves a library to the machine
     machine_status: Status = Status.FAILED  # for lacking one of those
     machine_remedy: str = ""
+    with_plugins: bool = True
 
 
 @dataclass(frozen=True)
@@ -139,17 +141,21 @@ class Libraries:
                 yield Finding(Status.UNVERIFIED, "libraries.unknown", message, remedy, (package.name,))
 
     def _roots(self, package: Installed) -> list[str]:
-        files = [path for path in package.libraries if self.loader.is_native(path)]
-        return list(filter(self._is_module, files)) or sorted(files, key=os.path.getsize)[-1:]
+        modules = (path for path in package.libraries if self._is_module(path) and self.loader.is_native(path))
+        by_size = sorted(filter(os.path.isfile, package.libraries), key=os.path.getsize, reverse=True)
+        return list(modules) or list(islice(filter(self.loader.is_native, by_size), 1))
 
     def _is_module(self, path: str) -> bool:
-        name, elf = os.path.basename(path), self.loader.read(path)
-        if _TAGGED_MODULE.fullmatch(name):
+        if _TAGGED_MODULE.fullmatch(name := os.path.basename(path)):
             return True
+        elf = self.loader.read(path) if name.endswith(".so") else None
         return elf is not None and mentions_symbol(Path(path), elf, f"PyInit_{name.removesuffix('.so')}")
 
     def _examine(self, package: Installed) -> Iterator[_Fault]:
-        closures = {path: self.loader.closure(path) for path in package.libraries if self.loader.is_native(path)}
+        files = (
+            filter(self.loader.is_native, package.libraries) if self._expected.with_plugins else self._roots(package)
+        )
+        closures = {path: self.loader.closure(path) for path in files}
         links = {link: None for closure in closures.values() for link in closure}
         self.links += links
         broken = {link: versions for link in links if (versions := self._shortfall(link))}
@@ -184,7 +190,7 @@ class Libraries:
         loads = (name for fault in faults for name in expected.loads.get(fault.package.name, ()))
         if expected.from_machine(library):
             return expected.machine_remedy
-        if Library.named(library.lower()).wheel or any(library in Library.named(name).stems for name in loads):
+        if is_part_of_cuda(library) or any(library in Library.named(name).stems for name in loads):
             return expected.remedy
         if any(os.path.basename(path) == soname for each in self._packages for path in each.libraries):
             return expected.remedy

@@ -98,17 +98,14 @@ class Loader:
         # A library that any package holds counts as found: packages load those themselves, by path, beforehand.
         found = self.first_in(new_run_path, soname) or self._first([self.held.get(soname)])
         found = found or self.first_in(self._default_folders, soname) or self._first(self._cached.get(soname, ()))
-        return Link(needer, soname, found or self._held_by_soname.get(soname))
+        renamed = (path for name, path in self.held.items() if name.startswith(soname.partition(".so")[0]))
+        return Link(needer, soname, found or self._by_soname(renamed).get(soname))
 
     def _first(self, paths: Iterable[str | None]) -> str | None:
         return next((os.path.normpath(path) for path in paths if path and self.is_native(os.path.normpath(path))), None)
 
     def _by_soname(self, paths: Iterable[str]) -> dict[str, str]:
         return {elf.soname: path for path in paths if (elf := self.read(path)) and elf.soname}
-
-    @cached_property
-    def _held_by_soname(self) -> dict[str, str]:
-        return self._by_soname(self.held.values())
 
     @cached_property
     def _default_folders(self) -> list[str]:

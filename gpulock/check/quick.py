@@ -28,7 +28,7 @@ def quick_check(plan: Plan, environ: Mapping[str, str], reporter: Reporter, mach
     installed = installed_in(plan.layout.site_packages)
     examined = [package for package in installed if package.name in new and package.libraries]
     expected = locked_expectations(plan.target, _is_optional, Status.UNVERIFIED, "gpulock sync")
-    expected = replace(expected, remedy="`gpulock check` says more", loads={})
+    expected = replace(expected, remedy="`gpulock check` says more", loads={}, with_plugins=False)
     libraries = Libraries(Loader(interpreter, installed, environ), examined, expected)
     # The libraries that the lock names were sought during the sync, which warned of those that the machine lacks.
     sought = {package.name for package in plan.packages if package.libraries}

@@ -45,7 +45,7 @@ class Requirements:
                     absent.setdefault((need.status, need.why), []).append(wanted)
                 elif found and not any(allowed.contains(other.subject.version, prereleases=True) for other in found):
                     problem = f"needs {wanted}, and {listing(found)} is installed"
-                    yield _finding(need.status, "packages.conflict", each, problem, need.why, f"holds it to {wanted}")
+                    yield _finding(need.status, "packages.conflict", each, problem, need.why, f"takes {wanted}")
             for (status, why), names in absent.items():
                 problem = f"needs {listing(names)}, which {'is' if len(names) == 1 else 'are'} not installed"
                 yield _finding(status, "packages.missing", each, problem, why, "adds what it needs")

@@ -87,6 +87,14 @@ def test_declared_requirements_and_leftover_metadata(foreign):
     assert problems["packages.twice"].message == "old is installed as both 1 and 2"
 
 
+def test_conda_s_lists_of_files_are_not_believed(foreign):
+    foreign.install(Release("tool", "1", files={"tool.py": "", "script": ""}))
+    (foreign.site / "script").unlink()
+    assert "files.missing" in foreign.problems()
+    (foreign.site / "tool-1.dist-info/INSTALLER").write_text("conda\n")
+    assert not foreign.problems(hashes=True)
+
+
 def test_damaged_metadata_is_survived(foreign):
     foreign.install(Release("odd", "1"))
     (foreign.site / "odd-1.dist-info/METADATA").write_bytes(b"\xff\0")
