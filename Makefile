@@ -3,6 +3,9 @@ PYTHON ?= python3
 BIN := .dev/bin
 PYTEST := $(BIN)/python -m pytest -q
 
+# The tests start hundreds of processes, and each would compile gpulock again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint test-live test-system test-long snapshots bench
 
 demo: .dev/installed  ## lock and sync the Chainer example for this machine, and train a small model

@@ -90,11 +90,16 @@ def _held_back_lines(outcome: LockOutcome, target: LockedTarget) -> Iterator[str
     from gpulock.solve.wording import joined
 
     versions = {package.name: package.version for package in target.packages}
+    spared = []
     for name, held in outcome.held_back[target.name].items():
-        if causes := [each for each in held if each.by_machine]:
+        if name not in target.direct and all(each.spares_compiling for each in held):
+            spared.append(f"{name} {versions[name]}")
+        elif causes := [each for each in held if each.by_machine]:
             told = dict.fromkeys([held[-1], *causes[::-1]])  # the nearest release's reason, whatever it is
             texts = (each.text.removeprefix(f"{name} ") for each in [*told][:_MAX_REASONS])
             yield f"{name} {versions[name]}, not {causes[0].newest}: {joined(texts)}"
+    if spared:
+        yield f"older releases that have a wheel, where newer ones would have to be compiled: {', '.join(spared)}"
     for name, missed in outcome.no_wheel[target.name].items():
         yield f"{name} {versions[name]} will be compiled, since no wheel will do{':' * bool(missed)}"
         yield from (f"  {each.text}" for each in missed[:_MAX_WHEEL_REASONS])

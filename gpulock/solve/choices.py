@@ -15,6 +15,7 @@ from gpulock.solve.backends import with_backends
 from gpulock.solve.explain import Explainer
 from gpulock.solve.nodes import Candidate, Want
 from gpulock.solve.problem import Catalog, Problem
+from gpulock.solve.selection import is_recent
 from gpulock.solve.solver import Failure, SearchTooLong, Solution, Solver
 
 _UNPROMISING_PYTHONS = 2  # tried although their listings promise nothing better than the first choice's
@@ -65,8 +66,10 @@ def _sparing_compilers(solution: Solution, catalog: Catalog) -> Solution:
         return solution
     with suppress(SearchTooLong):
         result = Solver(replace(problem, wheels_only=keys, max_attempts=_ATTEMPTS_TO_IMPROVE), catalog).solve()
-        if isinstance(result, Solution) and _improves(result, solution):
-            return result
+        if isinstance(result, Solution) and _compiled(result) < _compiled(solution) and _keeps(result, solution):
+            both = result.candidates.keys() & solution.candidates.keys()
+            if all(is_recent(result.candidates[key], solution.candidates[key]) for key in both):
+                return result
     return solution
 
 
@@ -82,13 +85,15 @@ def _with_best_major(best: Solution, catalog: Catalog) -> Solution:
         if major != first_major and cost > promise and _or_worst(_promise(solver)) < cost:
             with suppress(SearchTooLong):
                 result = solver.solve()
-                best = result if isinstance(result, Solution) and _improves(result, best) else best
+                best = (
+                    result if isinstance(result, Solution) and _cost(result) < cost and _keeps(result, best) else best
+                )
     return best
 
 
-def _improves(new: Solution, old: Solution) -> bool:
-    frameworks = set(filter(old.solver.problem.book.is_framework, old.candidates))
-    return _cost(new) < _cost(old) and frameworks <= new.candidates.keys()
+def _keeps(new: Solution, old: Solution) -> bool:
+    """A result that lost a framework has only fallen back to releases that don't declare it."""
+    return set(filter(old.solver.problem.book.is_framework, old.candidates)) <= new.candidates.keys()
 
 
 def _majors(machine: Machine) -> list[int]:

@@ -92,9 +92,7 @@ class _Remedies:
             if (key := self._problem.book.key(line.name)) != line.name:
                 plain = replace(line, requirement=Requirement(key))
                 if self._solved(roots=self._with_line(line, plain)):
-                    return (
-                        f"`{key}` in place of `{as_written(line.requirement)}` would work: it takes the build that fits"
-                    )
+                    return f"`{key}` in place of `{line.name}` would work: it takes the build that fits"
         return None
 
     def _solved_within(self, line: Dependency, versions: str) -> Solution | None:

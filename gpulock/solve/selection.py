@@ -114,7 +114,7 @@ class Selection:
             if candidate.last_resort or (not candidate.file.is_wheel and (last_resorts or has_platform_wheel)):
                 last_resorts += [] if has_platform_wheel else [candidate]
                 continue
-            if last_resorts and _age(candidate, last_resorts[0]) > _RECENT and not candidate.cuda:
+            if last_resorts and not is_recent(candidate, last_resorts[0]) and not candidate.cuda:
                 yield from _few_releases(last_resorts)
             last_resorts = []
             has_platform_wheel |= candidate.file.is_wheel and not candidate.file.name.endswith("-any.whl")
@@ -126,6 +126,11 @@ def _few_releases(candidates: list[Candidate]) -> Iterator[Candidate]:
     """Each costs the download of an sdist."""
     versions = set(islice(dict.fromkeys(candidate.version for candidate in candidates), _MAX_LAST_RESORTS))
     return (candidate for candidate in candidates if candidate.version in versions)
+
+
+def is_recent(candidate: Candidate, newer: Candidate) -> bool:
+    """Whether it is near enough to be preferred to compiling."""
+    return _age(candidate, newer) <= _RECENT
 
 
 def _age(candidate: Candidate, newer: Candidate) -> timedelta:
