@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from packaging.version import Version
 from gpulock.errors import GpulockError, SeveralErrors, UsageError, did_you_mean
 from gpulock.hardware.machine import Machine
 from gpulock.lockfile.conflicts import salvage
-from gpulock.lockfile.model import Lock
+from gpulock.lockfile.model import Lock, LockedFile
 from gpulock.lockfile.read import ConflictedLock, read_lock
 from gpulock.lockfile.write import write_lock
 from gpulock.locking.locker import Locker, Upgrade
@@ -58,12 +59,22 @@ def lock_project(manifest: Manifest, options: LockOptions, reporter: Reporter) -
         for name in sorted(locker.upgrading - known):
             reporter.warn(f"-P {name}: no target holds that package")
         addresses = {**previous.indexes, **locker.sources.vendor_addresses, **manifest.indexes}
-    used = {file.index for target in targets.values() for file in target.files()} - {DEFAULT_INDEX}
+    files = {file for target in targets.values() for file in target.files()}
+    _refuse_namesakes(files)
+    used = {file.index for file in files} - {DEFAULT_INDEX}
     lock = Lock(targets, {name: without_credentials(addresses[name]).rstrip("/") for name in used if name in addresses})
     outcome = LockOutcome(lock, previous, held_back, no_wheel)
     if options.write and (outcome.changed or not is_whole):
         write_lock(lock, manifest.lock_path)
     return outcome
+
+
+def _refuse_namesakes(files: set[LockedFile]) -> None:
+    """The lock names a file by its index and name, which two folders or addresses may share."""
+    for (_, name), number in Counter((file.index, file.name) for file in files).items():
+        if number > 1:
+            hint = "rename one (a wheel takes a build tag, as in lib-1.0-2-py3-none-any.whl), or lock all targets again"
+            raise GpulockError(f"two different files are named {name}, and one lock can't hold both", hints=[hint])
 
 
 def _previous_lock(manifest: Manifest, reporter: Reporter) -> tuple[Lock, bool]:

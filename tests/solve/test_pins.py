@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.nvml import gpu_environment
-from tests.support.packages import Release
+from tests.support.packages import Release, wheel_bytes
 
 TARGET = '[targets.desk]\npython = "3.11"\n'
 
@@ -77,3 +77,13 @@ def test_with_no_targets_a_machine_is_added_only_if_no_entry_fits(gpulock, index
     shown = gpulock("show").stdout
     names = [line.partition(":")[0].split("-", 2)[2] for line in shown.splitlines() if line.startswith("linux-")]
     assert names == ["sm75-r470", "sm86-r535"]
+
+
+def test_two_different_files_of_one_name_are_refused(gpulock):
+    for site in ("east", "west"):
+        (gpulock.root / site).mkdir()
+        wheel = wheel_bytes(Release("lib", "1.0", files={"lib.py": f"SITE = '{site}'"}))
+        (gpulock.root / site / "lib-1.0-py3-none-any.whl").write_bytes(wheel)
+    gpulock.manifest('dependencies = ["lib"]\ntargets.east.wheelhouse = ["east"]\ntargets.west.wheelhouse = ["west"]')
+    assert "two different files are named lib-1.0" in gpulock("lock", code=1).stderr
+    assert not gpulock.lock_path.exists()
