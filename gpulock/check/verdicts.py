@@ -70,7 +70,8 @@ def _failure(attempt: Attempt, ending: Ending, area: str, excused: Collection[st
     log = f"{ending.output}{note.get('traceback', '')}".strip()
     unframed = re.sub(r"(?m)^(  File .*\n(    .*\n)*|\*\*\*.*)", "", ending.output)  # tracebacks' frames, and banners
     logged = [line for line in dict.fromkeys(_lines(unframed)) if _TELLING.search(line)]
-    evidence = "\n".join(note.get("causes") or logged)
+    # Frameworks mention the absent driver in passing, which must not excuse a crash or a hang.
+    evidence = "\n".join(note.get("causes") or (logged[-1:] if (ending.status or 0) > 0 else ()))
     if absent := [soname for soname in excused if soname in evidence]:
         message = f"{trial}: can't be tried without {listing(absent)}, which this machine lacks"
         return Finding(Status.UNVERIFIED, f"{area}.no-gpu", message, packages=names, log=log)

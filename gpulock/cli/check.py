@@ -8,11 +8,13 @@ import shlex
 import signal
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from gpulock.check.findings import CheckOptions, Finding, Report, Status
 from gpulock.cli.idle import shown
 from gpulock.cli.terminal import Terminal
 from gpulock.errors import GpulockError
+from gpulock.manifest.read import find_manifest
 from gpulock.progress import count
 from gpulock.project import Project, check_environment
 
@@ -35,7 +37,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     options = CheckOptions(args.target, args.test, args.hashes, args.require_gpu, args.timeout)
     if args.python is None:
-        report = Project.find(reporter=terminal).check(options)
+        report = _project(terminal).check(options)
     elif args.target:
         report = Project.find(reporter=terminal).check(options, python=args.python)
     else:
@@ -48,6 +50,15 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
                 terminal.out(line)
     sys.stdout.flush()
     return _conclude(report, terminal)
+
+
+def _project(terminal: Terminal) -> Project:
+    try:
+        find_manifest(Path.cwd())
+    except GpulockError as error:
+        error.hints = ("`gpulock check --python PATH` examines any environment, and needs no project", *error.hints)
+        raise
+    return Project.find(reporter=terminal)
 
 
 def _seconds(text: str) -> float:

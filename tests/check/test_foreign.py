@@ -105,6 +105,7 @@ def test_damaged_metadata_is_survived(foreign):
 
 
 def test_what_is_no_python_is_refused_clearly(gpulock, tmp_path):
+    assert "check --python PATH" in gpulock("check", code=None).stderr
     assert "there is no Python there" in gpulock("check", "--python", tmp_path / "nowhere", code=2).stderr
     assert "does not start" in gpulock("check", "--python", gpulock.write("notes.txt", ""), code=1).stderr
     (tmp_path / "python").symlink_to(tmp_path / "gone")

@@ -65,7 +65,7 @@ def test_each_way_of_dying_is_told_apart(project):
     swallowing = 'try:\n import nowhere\nexcept ImportError:\n raise RuntimeError("not available")'
     scripts = {
         "swallows": swallowing,
-        "crashes": "import os, signal\ndef cpu(): os.kill(os.getpid(), signal.SIGILL)",
+        "crashes": "import os, signal\nprint('cannot load libcuda.so.1', flush=True)\ndef cpu(): os.kill(os.getpid(), signal.SIGILL)",
         "quits": 'import os\nprint("Fatal: no such device", flush=True)\nos._exit(0)',
         "driverless": 'raise ImportError("libcuda.so.1: cannot open shared object file")',
     }
