@@ -6,6 +6,7 @@ import mmap
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -40,14 +41,20 @@ class View:
         return Span(offset, size)
 
     def integers(self, layout: str, offset: int) -> tuple[int, ...]:
-        self.span(offset, struct.calcsize(f"<{layout}"))
-        return struct.unpack_from(f"<{layout}", self.data, offset)
+        fields = _fields(layout)
+        if not 0 <= offset <= len(self.data) - fields.size:
+            raise Unreadable
+        return fields.unpack_from(self.data, offset)
 
     def string(self, offset: int) -> str:
-        self.span(offset, 1)
-        if (end := self.data.find(b"\0", offset, offset + _LONGEST_STRING)) < 0:
+        if not 0 <= offset < len(self.data) or (end := self.data.find(b"\0", offset, offset + _LONGEST_STRING)) < 0:
             raise Unreadable
         return self.data[offset:end].decode("utf-8", "surrogateescape")
+
+
+@lru_cache(maxsize=256)
+def _fields(layout: str) -> struct.Struct:
+    return struct.Struct(f"<{layout}")
 
 
 def parse_file(path: Path, parse: Callable[[View], Result]) -> Result | None:
