@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -25,7 +26,7 @@ class Dependency:
     backend: str | None = None
     group: str = MAIN_GROUP
 
-    @property
+    @cached_property
     def name(self) -> str:
         return canonicalize_name(self.requirement.name)
 

@@ -8,8 +8,10 @@ the pins that caused it, and the search jumps to the latest of those. The dead e
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from heapq import heappop, heappush
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from resolvelib import BaseReporter, ResolutionTooDeep
@@ -30,6 +32,7 @@ _FAILURES_BEFORE_SKIMMING = 12
 
 # A few releases can be combined in endless ways. What grows then is the lessons that each step has to go through.
 _RECALLS_PER_ATTEMPT = 250
+FAR_BACK = 100  # pins
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +77,7 @@ class Search(Resolution[Want, Node, str]):
         self._optimistic_backjumping_ratio = 0.0
         self._trail: list[tuple[str, dict[str, Criterion[Want, Node] | None]]] = []
         self._jump_to: str | None = None
-        self._preferences: dict[str, tuple[Criterion[Want, Node], Any]] = {}
+        self._overlooked: set[str] = set()
         self._hopeless: dict[DeadEnd, bool] = {}
         self.learned: dict[Node, list[tuple[frozenset[Node], Cause]]] = defaultdict(list)
 
@@ -101,13 +104,6 @@ class Search(Resolution[Want, Node, str]):
     def _is_current_pin_satisfying(self, name: str, criterion: Criterion[Want, Node]) -> bool:
         return name in self.state.mapping
 
-    def _get_preference(self, name: str) -> Any:
-        """Asked of every open name in every round, so it is kept while the name's demands and delay stay."""
-        criterion, known = self.state.criteria[name], self._preferences.get(name)
-        if known is None or known[0] is not criterion:
-            known = self._preferences[name] = (criterion, super()._get_preference(name))
-        return known[1]
-
     def _add_to_criteria(self, criteria: Criteria, requirement: Want, parent: Node | None) -> None:
         key = requirement.key
         chosen = self.state.mapping.get(key)
@@ -120,10 +116,51 @@ class Search(Resolution[Want, Node, str]):
         except RequirementsConflicted as conflict:
             dead_end = self._dead_end(key, list(conflict.criterion.information), [])
             raise _Failed(dead_end, dead_end.blame) from None
-        if chosen is not None and parent is not None:
+        if chosen is not None and parent is not None and not self._overlook(chosen, parent):
             raise _Failed(Clash(requirement, parent, chosen), frozenset([chosen]))
 
+    def _overlook(self, chosen: Node, demander: Node) -> bool:
+        """Go on past a clash with a pin that is far back, so that one jump serves many clashes of a large search."""
+        is_near = any(key == chosen.key for key, _ in islice(reversed(self._trail), FAR_BACK))
+        if (is_near and not self._overlooked) or not self._provider.postpone(chosen, demander):
+            return False
+        self._overlooked.add(chosen.key)
+        return True
+
+    def _must_go_back(self) -> bool:
+        """Once all is pinned, to the earliest pin that a requirement was overlooked for."""
+        chosen, criteria = self.state.mapping, self.state.criteria
+        if not self._overlooked or len(chosen) < len(criteria):
+            return False
+        keys, self._overlooked = [key for key, _ in self._trail if key in self._overlooked], set()
+        broken = (
+            key for key in keys if not all(want.accepts(chosen[key]) for want in criteria[key].iter_requirement())
+        )
+        self._jump_to = next(broken, None)
+        return self._jump_to is not None
+
     def _attempt_to_pin_criterion(self, name: str) -> list[Criterion[Want, Node]]:
+        """A round of resolvelib's goes through every name, so this goes on pinning while a heap tells what is next."""
+        chosen, criteria = self.state.mapping, self.state.criteria
+        heap: list[tuple[Any, str]] = []
+        others: set[str] = set()  # extras and shared choices, which come at other times
+        changed: Iterable[str] = criteria
+        while not (failed := self._decide(name)):
+            for key in (key for key in changed or self._trail[-1][1] if key not in chosen):
+                if key[-1] in "]>":
+                    others.add(key)
+                else:
+                    heappush(heap, (self._get_preference(key), key))
+            while heap and heap[0][1] in chosen:
+                heappop(heap)
+            if not heap:
+                break
+            changed, name = (), heap[0][1]
+            if [*self._provider.narrow_requirement_selection([*others, name], chosen, None, None, None)] != [name]:
+                break
+        return failed
+
+    def _decide(self, name: str) -> list[Criterion[Want, Node]]:
         criterion = self.state.criteria[name]
         failures: list[tuple[Node, frozenset[Node], Cause]] = []
         for node in self._provider.options(name, list(criterion.iter_requirement())):
@@ -133,13 +170,12 @@ class Search(Resolution[Want, Node, str]):
             if (lesson := self.known_failure(node)) is None:
                 try:
                     self._pin(node)
-                    return []
+                    return [criterion] if self._must_go_back() else []
                 except _Failed as failure:
                     lesson = (failure.blame - {node}, failure.cause)
                     self.learned[node].append(lesson)
                     if isinstance(clash := failure.cause, Clash) and self._provider.postpone(clash.chosen, node):
                         self._jump_to = clash.chosen.key
-                        self._preferences.clear()
                         return [criterion]
             failures.append((node, *lesson))
             self._provider.look_ahead(name, list(criterion.iter_requirement()), len(failures))

@@ -77,7 +77,8 @@ def installed_by(graph, picks, roots, constraints, labels):
 
 
 @pytest.mark.parametrize("batch", range(4))
-def test_agrees_with_exhaustive_search(batch):
+def test_agrees_with_exhaustive_search(batch, monkeypatch):
+    monkeypatch.setattr("gpulock.solve.search.FAR_BACK", batch % 2 * 100)  # at 0, it searches as in a large problem
     outcomes = set()
     for seed in range(batch * 150, (batch + 1) * 150):
         rng = random.Random(seed)
