@@ -26,7 +26,7 @@ _SILENCE_SECONDS = 120  # after which a holder on another host counts as dead; N
 @contextmanager
 def exclusive(path: Path, reporter: Reporter) -> Iterator[None]:
     """Wait for the lock, with no time limit since compiles are long. A holder's death releases it."""
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)  # NFS locks only what is open for writing
+    descriptor = _open(path)
     try:
         _share(path)
         os.set_inheritable(descriptor, True)  # a child started with close_fds=False holds it too, if we are killed
@@ -41,8 +41,20 @@ def exclusive(path: Path, reporter: Reporter) -> Iterator[None]:
         os.close(descriptor)
 
 
+def _open(path: Path) -> int:
+    flags = os.O_RDWR | os.O_CREAT  # NFS locks only what is open for writing
+    try:
+        return os.open(path, flags, 0o666)
+    except PermissionError:
+        time.sleep(_QUIET_SECONDS if path.exists() else 0)  # another user may have made it, and be about to share it
+        return os.open(path, flags, 0o666)
+
+
 def _share(path: Path) -> None:
     """Whoever may write in the folder may take the lock."""
+    with suppress(OSError):
+        if sys.platform != "win32":
+            os.chown(path, -1, path.parent.stat().st_gid)
     with suppress(OSError):
         path.chmod(path.parent.stat().st_mode & (0o2777 if path.is_dir() else 0o666))
 
