@@ -69,7 +69,7 @@ def test_the_manifests_path_counts_only_where_it_is_absolute(connect, tmp_path):
 def test_a_working_trees_old_egg_info_is_not_believed(connect, tmp_path):
     write_source(replace(TOOL, sdist_metadata="egg-info"), tmp_path / "tool")
     metadata = resolve_direct(connect(), "tool", "./tool").metadata
-    assert (metadata.origin, metadata.version, metadata.requires) == ("unknown", None, ())
+    assert (metadata.origin, metadata.version, [*metadata.requires]) == ("unknown", None, [])
 
 
 @pytest.mark.parametrize("write", [write_wheel, write_sdist])
