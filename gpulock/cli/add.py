@@ -142,6 +142,8 @@ def _check(dependency: Dependency, manifest: Manifest, args: argparse.Namespace)
 
 def _manifest_line(text: str, manifest: Manifest, terminal: Terminal) -> str:
     """As typed, except that a bare location gains its package's name, and a path starts at the manifest's folder."""
+    if text.endswith((".txt", ".yml", ".yaml", ".toml")) and Path(text).is_file():
+        raise UsageError(f"{text} is a list of requirements, not one", hints=[f"`gpulock import {text}` reads it"])
     parts = _PARTS.fullmatch(text)
     assert parts
     name, location = parts["name"], parts["location"]

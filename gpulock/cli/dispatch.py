@@ -32,6 +32,13 @@ COMMANDS = {
     "probe": "describe this machine",
     "completion": "print a shell completion script",
 }
+_OTHER_TOOLS_WORDS = {
+    "install": "`gpulock add NAME` adds a package, and `gpulock sync` installs what is locked",
+    "uninstall": "`gpulock remove NAME` removes a package",
+    "list": "`gpulock show` lists what is locked",
+    **dict.fromkeys(("update", "upgrade"), "`gpulock lock -U` upgrades everything, and `-P NAME` one package"),
+    **dict.fromkeys(("activate", "shell"), "use `gpulock run CMD`, or `source .venv/bin/activate`"),
+}
 _INTERRUPTED = 130
 
 
@@ -65,7 +72,10 @@ def add_common_options(parser: argparse.ArgumentParser) -> None:
 def dispatch(argv: list[str]) -> int:
     terminal = Terminal()
     try:
-        args = build_parser(_named_command(argv)).parse_args(argv or ["--help"])
+        args, unknown = build_parser(_named_command(argv)).parse_known_args(argv or ["--help"])
+        if unknown:
+            hint = f"`gpulock {args.command} --help` lists what it takes"
+            raise UsageError(f"unrecognized arguments: {' '.join(unknown)}", hints=[hint])
         terminal = Terminal(quiet=args.quiet, verbose=args.verbose)
         if args.directory:
             _enter(args.directory)
@@ -89,7 +99,8 @@ def dispatch(argv: list[str]) -> int:
 def _named_command(argv: list[str]) -> list[str]:
     words = [word for before, word in zip(["", *argv], argv, strict=False) if before != "-C" and word[:1] != "-"]
     if words and words[0] not in COMMANDS:
-        hints = did_you_mean(words[0], COMMANDS) or ["`gpulock --help` lists the commands"]
+        hints = [_OTHER_TOOLS_WORDS[words[0]]] if words[0] in _OTHER_TOOLS_WORDS else did_you_mean(words[0], COMMANDS)
+        hints = hints or ["`gpulock --help` lists the commands"]
         raise UsageError(f"unknown command `{words[0]}`", hints=hints)
     return words[:1]
 

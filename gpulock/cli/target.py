@@ -15,6 +15,7 @@ from gpulock.hardware.cuda import cuda_of_driver
 from gpulock.hardware.gpus import Gpu, parse_gpu
 from gpulock.hardware.machine import Machine, machine_table, read_machine
 from gpulock.hardware.tables import dotted
+from gpulock.lockfile.read import read_lock
 from gpulock.manifest.edit import ManifestEditor
 from gpulock.manifest.layout import format_section
 from gpulock.manifest.read import find_manifest, parse_name
@@ -81,10 +82,14 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
 
 
 def _list(editor: ManifestEditor, terminal: Terminal) -> None:
-    if targets := editor.manifest().targets:
-        terminal.out(format_table([(name, str(machine)) for name, machine in targets.items()]))
-    else:
+    manifest = editor.manifest()
+    targets = dict(manifest.targets)
+    if not targets:
         terminal.info("The manifest has no targets, so each machine is probed. `gpulock target add NAME` adds one.")
+        locked = read_lock(manifest.lock_path).targets if manifest.lock_path.exists() else {}
+        targets = {name: target.machine for name, target in locked.items() if not target.declared}
+    if targets:
+        terminal.out(format_table([(name, str(machine)) for name, machine in targets.items()]))
 
 
 def _add(editor: ManifestEditor, args: argparse.Namespace, terminal: Terminal) -> None:

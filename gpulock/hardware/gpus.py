@@ -43,6 +43,10 @@ def arch_of(capability: Numbers) -> str:
     return f"sm_{capability[0]}{capability[1]}"
 
 
+def comes_with_arm(gpu: Gpu) -> bool:
+    return gpu.capability in INTEGRATED or _key(gpu.name) in map(_key, load("gpus")["beside-arm"])
+
+
 def known_gpus(backend: str) -> list[Gpu]:
     """One nameless GPU for each architecture that the tables know."""
     if backend == "cuda":

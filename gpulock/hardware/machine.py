@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from packaging.utils import canonicalize_name
+
 from gpulock.documents import InvalidValue, Table
 from gpulock.hardware import cuda
-from gpulock.hardware.gpus import INTEGRATED, Gpu, parse_gpu
+from gpulock.hardware.gpus import Gpu, comes_with_arm, parse_gpu
 from gpulock.hardware.tables import at_least, numbers, parse_dotted
 
 PLATFORMS = ("linux-x86_64", "linux-aarch64", "windows-x86_64", "macos-arm64", "macos-x86_64")
@@ -19,7 +21,7 @@ DEFAULT_MACOS = "14"
 
 MACHINE_KEYS = (
     *("platform", "glibc", "macos", "python", "gpu", "driver", "driver-cuda", "toolkit", "provides", "compiler"),
-    *("modules", "wheelhouse", "manylinux", "backend"),
+    *("modules", "wheelhouse", "manylinux", "backend", "without"),
 )
 
 
@@ -39,6 +41,7 @@ class Machine:
     wheelhouse: tuple[str, ...] = ()
     manylinux: bool = True
     backend: str | None = None
+    without: tuple[str, ...] = ()  # the manifest's own requirements that this machine does without
 
     @property
     def system(self) -> str:
@@ -61,7 +64,7 @@ class Machine:
 
     def __str__(self) -> str:
         parts = [self.platform, f"glibc {self.glibc}" if self.glibc else "", *map(str, self.gpus)]
-        parts.append(f"driver {self.driver_version}" if self.driver_version else "" if self.gpus else "no GPU")
+        parts += ["" if self.gpus else "no GPU", f"driver {self.driver_version}" if self.driver_version else ""]
         return ", ".join(filter(None, parts))
 
 
@@ -102,8 +105,8 @@ def read_machine(table: Table) -> Machine:
     gpus = tuple({gpu.arch: gpu for gpu in table.parsed_list("gpu", parse_gpu)}.values())
     if len({gpu.backend for gpu in gpus}) > 1:
         raise table.error("gpu", "mixes NVIDIA and AMD GPUs", "write one target for each vendor")
-    is_jetson = any(gpu.capability in INTEGRATED for gpu in gpus)
-    implied = "macos-arm64" if "macos" in table else "linux-aarch64" if is_jetson else "linux-x86_64"
+    is_arm = any(map(comes_with_arm, gpus))
+    implied = "macos-arm64" if "macos" in table else "linux-aarch64" if is_arm else "linux-x86_64"
     platform = table.choice("platform", PLATFORMS) or implied
     system = platform.partition("-")[0]
     for key, only_on in (("glibc", "linux"), ("macos", "macos")):
@@ -127,6 +130,7 @@ def read_machine(table: Table) -> Machine:
         wheelhouse=table.texts("wheelhouse"),
         manylinux=table.flag("manylinux", True),
         backend=None if backend == "auto" else backend,
+        without=tuple(sorted(map(canonicalize_name, table.texts("without")))),
     )
 
 
@@ -146,6 +150,7 @@ def machine_table(machine: Machine) -> dict[str, Any]:
         "modules": list(machine.modules),
         "wheelhouse": list(machine.wheelhouse),
         "backend": machine.backend,
+        "without": list(machine.without),
     }
     return {key: value for key, value in table.items() if value} | ({} if machine.manylinux else {"manylinux": False})
 

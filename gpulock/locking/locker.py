@@ -78,7 +78,7 @@ class Locker:
             machine=machine,
             manifest=manifest,
             book=self.book,
-            roots=(*manifest.dependencies, *project),
+            roots=tuple(line for line in (*manifest.dependencies, *project) if line.name not in machine.without),
             python=pythons[0],
             backend=backend_for(None, "", manifest, name, machine),
             constraints=manifest.constraints,

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from gpulock.errors import GpulockError, SeveralErrors, UsageError, did_you_mean
 from gpulock.hardware.machine import Machine
 from gpulock.lockfile.conflicts import salvage
-from gpulock.lockfile.model import Lock, LockedFile
+from gpulock.lockfile.model import Lock, LockedFile, LockedTarget
 from gpulock.lockfile.read import ConflictedLock, read_lock
 from gpulock.lockfile.write import write_lock
 from gpulock.locking.locker import Locker, Upgrade
 from gpulock.locking.outcome import LockOutcome
+from gpulock.manifest.digest import recipe_files
 from gpulock.manifest.model import DEFAULT_INDEX, Manifest
 from gpulock.manifest.requirements import without_credentials
 from gpulock.progress import Reporter, count
@@ -55,18 +57,38 @@ def lock_project(manifest: Manifest, options: LockOptions, reporter: Reporter) -
             targets = untouched | {name: locker.entry(solution) for name, solution in solutions.items()}
         held_back = {name: _held_back(solution) for name, solution in solutions.items()}
         no_wheel = {name: _no_wheel(solution) for name, solution in solutions.items()}
-        known = {locker.book.key(each.name) for target in targets.values() for each in target.packages}
-        for name in sorted(locker.upgrading - known):
-            reporter.warn(f"-P {name}: no target holds that package")
+        for warning in _idle_settings(locker, targets.values()):
+            reporter.warn(warning)
         addresses = {**previous.indexes, **locker.sources.vendor_addresses, **manifest.indexes}
     files = {file for target in targets.values() for file in target.files()}
     _refuse_namesakes(files)
     used = {file.index for file in files} - {DEFAULT_INDEX}
+    if dropped := [name for name, target in previous.targets.items() if not target.declared and name not in targets]:
+        reporter.warn(
+            f"the manifest now names its targets, so the probed {', '.join(dropped)} left the lock;"
+            " `gpulock target add NAME` on a machine keeps it"
+        )
     lock = Lock(targets, {name: without_credentials(addresses[name]).rstrip("/") for name in used if name in addresses})
     outcome = LockOutcome(lock, previous, held_back, no_wheel)
     if options.write and (outcome.changed or not is_whole):
         write_lock(lock, manifest.lock_path)
     return outcome
+
+
+def _idle_settings(locker: Locker, targets: Iterable[LockedTarget]) -> Iterator[str]:
+    """Names that match nothing, which are most likely mistyped."""
+    manifest, book = locker.manifest, locker.book
+    names = {each.name for target in targets for top in target.packages for each in top.with_build_requirements()}
+    keys = set(map(book.key, names))
+    yield from (f"-P {name}: no target holds that package" for name in sorted(locker.upgrading - keys))
+    for name in (name for name in manifest.packages if book.key(name) not in keys):
+        yield f"[packages.{name}] has no effect: no target holds that package"
+    for path in recipe_files(manifest):
+        if not any(recipe.name == canonicalize_name(path.stem) for name in names for recipe in book.about(name)):
+            yield f"the recipe {path.name} has no effect: it describes no locked package"
+    lines = {line.name for line in manifest.dependencies}
+    for target, machine in manifest.targets.items():
+        yield from (f"{target}: `without` names {name}, which is no requirement" for name in {*machine.without} - lines)
 
 
 def _refuse_namesakes(files: set[LockedFile]) -> None:

@@ -75,6 +75,10 @@ def can_supply_runtime(cuda: Numbers, machine: Machine) -> bool:
     return cuda[0] >= _table()["wheels-from"] or dotted(soname_span(cuda)[1]) in _table()["runtimes"]
 
 
+def unknown(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name not in _table()["libraries"]]
+
+
 def separate(names: Iterable[str]) -> list[str]:
     """Those of the libraries that are no part of a toolkit."""
     return [name for name in names if name in _table()["separate"]]

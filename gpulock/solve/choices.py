@@ -61,7 +61,7 @@ def _sparing_compilers(solution: Solution, catalog: Catalog) -> Solution:
     """A range can leave only a source, where a slightly older release of what asks for it would leave a wheel."""
     problem = solution.solver.problem
     unplanned = (each for each in solution.candidates.values() if each.last_resort and not each.cuda)
-    keys = frozenset(each.key for each in unplanned if each.key not in problem.pins)
+    keys = frozenset(each.key for each in unplanned if not problem.is_pinned(each))
     if not keys - solution.direct().keys():
         return solution
     with suppress(SearchTooLong):

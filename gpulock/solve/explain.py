@@ -58,6 +58,9 @@ class Explainer:
         leaves = self.leaves(cause)
         return any(leaf.kind in HARDWARE if isinstance(leaf, Rejection) else leaf.startswith("<") for leaf in leaves)
 
+    def is_machine(self, cause: Cause) -> bool:
+        return self.is_hardware(cause) or any(each.kind == "platform" for each in self.rejections(cause))
+
     def signature(self, cause: Cause) -> Hashable:
         """Releases whose signatures are equal fail for much the same reason, so one speaks for all."""
         if isinstance(cause, Rejection):

@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from gpulock.solve import ranges
 from gpulock.solve.explain import Explainer
-from gpulock.solve.nodes import HARDWARE, NO_WHEEL, Candidate, Node, Rejection, Want
+from gpulock.solve.nodes import HARDWARE, NO_WHEEL, Candidate, Node, Rejection, Want, compiling_spared
 from gpulock.solve.selection import Offer
 from gpulock.solve.solver import SAME_VERSIONS, Solution
 from gpulock.solve.wording import describe, like_newest, said_of
@@ -63,17 +63,13 @@ class Reasons:
 
     def why_compiled(self, key: str) -> list[HeldBack]:
         """Why no wheel would do, for a package that is compiled although other machines get a wheel."""
-        solver, demands = self._solution.solver, self._demands[key]
-        missed = []
+        chosen, demands = self._solution.candidates[key], self._demands[key]
+        missed = [(chosen, _Reason(own.text, True, own.gist))] if (own := chosen.no_wheel) else []
+        is_pinned = any(want.is_exact for parent, want in demands if parent is None)
         for candidate, rejection in self._offers(key, []):
             in_range = all(want.allows_version(candidate.version) for _, want in demands)
-            if candidate.file.is_wheel and (in_range or rejection is None):
+            if candidate.file.is_wheel and (in_range or not (rejection or is_pinned)):
                 missed.append((candidate, self._why_not(candidate, rejection, demands)))
-        chosen = self._solution.candidates[key]
-        for release in solver.shelves.releases((chosen.name,)):
-            if chosen in (release.candidates if release.version == chosen.version else ()):
-                text = solver.shelves.judge.why_no_wheel(release).text
-                missed += [(chosen, _Reason(text, True, text))] * release.has_platform_wheels
         return self._told(missed)
 
     def _is_held_by_hardware(self, node: Node | None) -> bool:
@@ -136,9 +132,9 @@ class Reasons:
         if lesson := solver.search.known_failure(candidate):
             explainer, cause = self._explainer, lesson[1]
             text, is_shared = explainer.brief(cause, candidate), isinstance(cause, Rejection)
-            return _Reason(text, explainer.is_hardware(cause), explainer.signature(cause), is_shared)
+            return _Reason(text, explainer.is_machine(cause), explainer.signature(cause), is_shared)
         if candidate.last_resort:
-            return _Reason(NO_WHEEL, True, NO_WHEEL)
+            return _Reason(compiling_spared(candidate.no_wheel).text, True, NO_WHEEL)
         if candidate.key in solver.problem.pins:
             return _Reason("is newer than the pin", False, "pin")
         return _Reason("has no wheel, unlike an older release", False, "wheel")

@@ -16,7 +16,7 @@ from gpulock.lockfile.model import Build
 from gpulock.native import supply
 from gpulock.solve import fitness
 from gpulock.solve.dependencies import Inspection
-from gpulock.solve.nodes import Extra
+from gpulock.solve.nodes import Candidate, Extra
 from gpulock.solve.solver import Solution
 from gpulock.solve.wording import clause
 
@@ -114,6 +114,8 @@ def _package_notes(solution: Solution) -> Iterator[str]:
     for candidate in solution.candidates.values():
         inspection = solution.inspection(candidate)
         yield from (f"{candidate}: {clause(rule.why)}" for rule in inspection.rules if rule.warn)
+        for name in supply.unknown(inspection.libraries):
+            yield f"{candidate}: a recipe names the library `{name}`, which gpulock does not know"
         if candidate.file.yanked is not None:
             yield f"{candidate} was yanked" + (f": {candidate.file.yanked}" if candidate.file.yanked else "")
         if inspection.metadata.origin == "backend":
@@ -130,6 +132,12 @@ def _gpu_notes(solution: Solution) -> Iterator[str]:
                 yield f"{name} reaches {gpu} only through PTX, so its first start can take minutes"
             if fit.unverified:
                 yield f"{name} is built for CUDA {dotted(each.subject.cuda)}, which is older than {gpu}: unverified"
+    for line, wants in solution.solver.roots:
+        demanded = line.backend or problem.settings(line.name).backend
+        if demanded in ("cuda", "rocm") and problem.backend_of(wants[0].key) == demanded:
+            reached = (node for node in solution.reached_from(wants) if isinstance(node, Candidate))
+            if not any(_uses_gpu(solution.inspection(each)) for each in reached):
+                yield f"nothing shows that {line.name} can use the GPU, despite backend={demanded}: it may be CPU only"
     if unknown := [each.subject.name for each in users if not _is_described(each)]:
         yield f"no rule says which GPUs these serve, so that is unverified: {', '.join(unknown)}"
 
@@ -141,6 +149,8 @@ def _is_described(inspection: Inspection) -> bool:
 
 def _machine_notes(machine: Machine, needs: Needs) -> Iterator[str]:
     driver = machine.driver_version
+    if driver and not machine.gpus:
+        yield "the target names a driver and no `gpu`, so it is locked for the CPU"
     if needs.driver and not driver:
         yield f"the target names no driver; this lock needs {needs.driver} or later"
     if needs.toolkit and needs.toolkit != machine.toolkit:

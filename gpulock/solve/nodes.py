@@ -16,7 +16,7 @@ from gpulock.recipes.rules import Rule
 RejectionKind = Literal["driver", "gpu", "cpu-only", "native", "python", "platform", "rule", "index"]
 HARDWARE: frozenset[RejectionKind] = frozenset({"driver", "gpu", "cpu-only", "native"})
 NEWER_PYTHON = "needs a newer Python"
-NO_WHEEL = "would have to be compiled, for want of a wheel that fits"
+NO_WHEEL = "would have to be compiled"
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Rejection:
     @property
     def gist(self) -> str:
         """What is equal for releases that fail for one reason, although the details differ."""
+        if self.text.startswith(NO_WHEEL):
+            return NO_WHEEL
         if self.kind != "python" or ":" in self.text:
             return self.text
         return NEWER_PYTHON if ">" in self.text and "<" not in self.text else self.text.partition(" (")[0]
@@ -47,6 +49,7 @@ class Candidate:
     flavour: str = ""  # of a vendor's index
     named_only: bool = False  # meant for another backend: offered only to a requirement that names it
     last_resort: bool = False  # a source, where other machines get a wheel
+    no_wheel: Rejection | None = None  # why none of those wheels will do
 
     @property
     def name(self) -> str:
@@ -126,6 +129,10 @@ class Want:
     @property
     def is_exact(self) -> bool:
         return any(each.operator in ("==", "===") and not each.version.endswith("*") for each in self.specifier)
+
+
+def compiling_spared(no_wheel: Rejection | None) -> Rejection:
+    return Rejection("platform", f"{NO_WHEEL}: the release {no_wheel.text}" if no_wheel else NO_WHEEL)
 
 
 def extra_key(key: str, extra: str) -> str:

@@ -16,6 +16,7 @@ from gpulock.lockfile.model import Package
 from gpulock.manifest.model import Dependency, Manifest, PackageSettings
 from gpulock.recipes.book import RecipeBook
 from gpulock.recipes.recipe import Vendor
+from gpulock.solve.nodes import Candidate
 
 MAX_ATTEMPTS = 20_000
 
@@ -64,6 +65,9 @@ class Problem:
     @property
     def python_range(self) -> SpecifierSet:
         return allowed_pythons(self.manifest, self.machine)
+
+    def is_pinned(self, candidate: Candidate) -> bool:
+        return candidate.key in self.pins and self.pins[candidate.key].version == str(candidate.version)
 
     def backend_of(self, key: str) -> str:
         return self.backends.get(key, self.backend)

@@ -98,7 +98,7 @@ class Provider(AbstractProvider[Want, Node, str]):
         """
         key, other = chosen.key, base_key(demander.key)
         pair, pins = frozenset((key, other)), self.problem.pins
-        is_pinned = isinstance(chosen, Candidate) and key in pins and pins[key].version == str(chosen.version)
+        is_pinned = isinstance(chosen, Candidate) and self.problem.is_pinned(chosen)
         if key == other or pair in self._postponed:
             return False
         if is_pinned and other not in pins and other not in self.problem.upgrading:

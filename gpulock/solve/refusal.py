@@ -144,9 +144,12 @@ class _Remedies:
         return None
 
     def _without_a_line(self) -> str | None:
-        for line in self._lines[::-1][:_MAX_LINES_LOOSENED] if len(self._lines) > 1 else ():
+        for line in self._lines[::-1][:_MAX_LINES_LOOSENED] if len(self._problem.roots) > 1 else ():
             if self._solved(roots=self._with_line(line)):
-                return f"it would work without `{as_written(line.requirement)}`, which could have a project of its own"
+                if len(self._problem.manifest.targets) > 1 and self._kinds & HARDWARE:
+                    return f'`without = ["{line.name}"]`{self._under_target()} would work'
+                if len(self._lines) > 1:
+                    return f"it would work without `{as_written(line.requirement)}`, which could have its own project"
         return None
 
     def _unchecked(self) -> Iterator[str]:

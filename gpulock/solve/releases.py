@@ -12,7 +12,8 @@ from packaging.tags import parse_tag
 
 from gpulock.hardware import cuda as toolkits
 from gpulock.hardware import pythons
-from gpulock.hardware.tables import Numbers, numbers
+from gpulock.hardware.machine import DEFAULT_GLIBC
+from gpulock.hardware.tables import Numbers, dotted, numbers
 from gpulock.index.model import IndexFile, ListedRelease, Listing
 from gpulock.lockfile.model import DIRECT
 from gpulock.manifest.model import DEFAULT_INDEX
@@ -22,7 +23,7 @@ from gpulock.recipes.conditions import Subject
 from gpulock.recipes.labels import cuda_in
 from gpulock.recipes.rules import Rule
 from gpulock.solve import fitness
-from gpulock.solve.nodes import NO_WHEEL, Candidate, Rejection
+from gpulock.solve.nodes import Candidate, Rejection, compiling_spared
 from gpulock.solve.problem import Problem
 from gpulock.solve.wording import clause
 
@@ -62,6 +63,7 @@ class Judge:
         tags = pythons.supported_tags(problem.machine, problem.python)
         self._ranks = {str(tag): rank for rank, tag in reversed(list(enumerate(tags)))}
         self._platforms = {tag.platform for tag in tags}
+        self._interpreters = {tag.rpartition("-")[0] for tag in self._ranks}  # each with its ABI
         self._python_verdicts: dict[str, bool] = {}
 
     def releases(self, files: Iterable[IndexFile], origin: str, flavour: str = "") -> list[Release]:
@@ -147,27 +149,30 @@ class Judge:
             return allowed[0][1], Rejection("python", f"needs Python {needed}, not {self.problem.python}")
         if mode == "source":
             return release.files[0], Rejection("platform", "has no sdist to build")
-        return release.files[0], self.why_no_wheel(release)
+        return release.files[0], self._why_no_wheel(release)
 
     def _rank(self, file: IndexFile) -> int | None:
         if not file.is_wheel:
             return len(self._ranks) * 2 + file.name.endswith(".zip")
         return min((self._ranks[tag] for tag in _tags(file.name) if tag in self._ranks), default=None)
 
-    def why_no_wheel(self, release: Release) -> Rejection:
+    def _why_no_wheel(self, release: Release) -> Rejection:
         machine, target = self.problem.machine, self.problem.target
-        tags = [tag.split("-") for file in release.files if file.is_wheel for tag in _tags(file.name)]
-        if here := {interpreter for interpreter, _, platform in tags if platform in self._platforms}:
-            known = sorted((int(name[2]), int(name[3:])) for name in here if re.fullmatch(r"cp\d\d+", name))
-            newest = f" (the newest is for {known[-1][0]}.{known[-1][1]})" if known else ""
+        tags = [tag.rpartition("-")[::2] for file in release.files if file.is_wheel for tag in _tags(file.name)]
+        prefix, label, have = ("macosx", "macOS", machine.macos) if machine.macos else ("many", "glibc", machine.glibc)
+        near = [tag for tag in tags if tag[1].startswith(prefix) and tag[1].endswith(machine.processor)]
+        for_this_python = [tag for tag in near if tag[0] in self._interpreters]
+        if not for_this_python and (here := {python for python, platform in tags if platform in self._platforms}):
+            versions = (re.match(r"cp(\d)(\d+)-", each) for each in here)
+            known = sorted((int(match[1]), int(match[2])) for match in versions if match)
+            newest = f" (the newest is for {dotted(known[-1])})" if known else ""
             is_too_new = bool(known) and known[-1] < numbers(self.problem.python)
             return Rejection("python", f"has no wheel for Python {self.problem.python}{newest * is_too_new}")
-        prefix, label, have = ("macosx", "macOS", machine.macos) if machine.macos else ("many", "glibc", machine.glibc)
-        near = [each for _, _, each in tags if each.startswith(prefix) and each.endswith(machine.processor)]
         if near and not machine.manylinux:
             return Rejection("platform", f"has only manylinux wheels, which {target} refuses (manylinux = false)")
-        if have and (floors := list(filter(None, map(pythons.system_floor, near)))):
-            return Rejection("platform", f"needs {label} {min(floors, key=numbers)}; {target} has {have}")
+        if have and (floors := [floor for _, each in for_this_python or near if (floor := pythons.system_floor(each))]):
+            assumed = " (assumed, unless its `glibc` says so)" * (have == DEFAULT_GLIBC)
+            return Rejection("platform", f"needs {label} {min(floors, key=numbers)}; {target} has {have}{assumed}")
         return Rejection("platform", f"has no wheel for {machine.platform}")
 
     def _own_rules(self, subject: Subject) -> tuple[Rule, ...]:
@@ -203,16 +208,22 @@ class Judge:
         for_other_backend = any(is_so for backend, is_so in built_for.items() if backend != subject.backend)
         wheel_elsewhere = release.has_platform_wheels or any(rule.prefer == "last" for rule in rules)
         last_resort = not file.is_wheel and wheel_elsewhere and self._build_mode(subject) != "source"
-        is_spared = last_resort and key in self.problem.wheels_only
+        no_wheel = self._why_no_wheel(release) if last_resort and release.has_platform_wheels else None
+        rejection = self.rejection(subject, rules)
+        if rejection and rejection.kind == "rule":
+            rejection = no_wheel or rejection  # that the sdist won't do either is beside the point
+        elif not rejection and last_resort and key in self.problem.wheels_only:
+            rejection = compiling_spared(no_wheel)
         return Candidate(
             key,
             file,
             subject,
             rules,
-            self.rejection(subject, rules) or (Rejection("platform", NO_WHEEL) if is_spared else None),
+            rejection,
             release.flavour,
             named_only=for_other_backend and self._is_variant(subject.name),
             last_resort=last_resort,
+            no_wheel=no_wheel,
         )
 
 
