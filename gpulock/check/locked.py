@@ -60,15 +60,29 @@ def _target_in_use(chooser: Chooser) -> LockedTarget:
     return chosen if synced and synced.target == chosen.name else resident or chosen
 
 
+def _sync_command(chooser: Chooser, target: LockedTarget) -> str:
+    with suppress(GpulockError):
+        if chooser.choose(None).target is target:
+            return "gpulock sync"
+    return f"gpulock sync --target {target.name}"
+
+
+def _gpu_sync_command(chooser: Chooser) -> str | None:
+    here = chooser.probe.machine
+    for target in chooser.lock.targets.values():
+        unmet = target.needs.unmet_by_system(here) + target.needs.unmet_by_gpu(here)
+        if target.needs.gpus and target.machine.platform == here.platform and not unmet:
+            return _sync_command(chooser, target)
+    return None
+
+
 class _Check:
     def __init__(self, chooser: Chooser, target: LockedTarget, options: CheckOptions, reporter: Reporter) -> None:
         self._manifest, self._lock, self._probe = chooser.manifest, chooser.lock, chooser.probe
         self._target, self._options, self._reporter = target, options, reporter
         self._book = RecipeBook.for_manifest(self._manifest)
         self._lacking = machine.lacking_status(target, self._probe.machine)
-        self._sync = f"gpulock sync --target {target.name}"
-        with suppress(GpulockError):
-            self._sync = "gpulock sync" if chooser.choose(None).target is target else self._sync
+        self._sync, self._gpu_sync = _sync_command(chooser, target), _gpu_sync_command(chooser)
         self.layout = Layout(chooser.folder(target.name), target.python)
 
     def findings(self) -> list[Finding]:
@@ -79,7 +93,7 @@ class _Check:
         except GpulockError as error:
             remedy = next(iter(error.hints), None)
             found.append(Finding(self._lacking, "machine.modules", error.message, remedy, details=error.details))
-        found += machine.against_lock(target, self._probe, environ, self._options.require_gpu)
+        found += machine.against_lock(target, self._probe, environ, self._options.require_gpu, self._gpu_sync)
         if reasons := tuple(stale_reasons(self._manifest, self._lock, target.name)):
             message = "gpulock.lock is out of date"
             found.append(Finding(Status.FAILED, "packages.stale", message, f"run `{self._sync}`", details=reasons))

@@ -19,7 +19,10 @@ from gpulock.solve import fitness
 _ADD_TARGET = "lock for this machine: `gpulock target add NAME`, or `gpulock lock` if the manifest has no targets"
 
 
-def against_lock(target: LockedTarget, probe: Probe, environ: Mapping[str, str], require_gpu: bool) -> list[Finding]:
+def against_lock(
+    target: LockedTarget, probe: Probe, environ: Mapping[str, str], require_gpu: bool, gpu_sync: str | None
+) -> list[Finding]:
+    """`gpu_sync` is the command that installs a target which would use this machine's GPU, if the lock has one."""
     here = probe.machine
     if target.machine.platform != here.platform:
         message = f"target `{target.name}` is for {target.machine.platform}, and this machine is {here.platform}"
@@ -28,7 +31,7 @@ def against_lock(target: LockedTarget, probe: Probe, environ: Mapping[str, str],
     unmet = needs.unmet_by_system(here)
     findings = [
         *(Finding(Status.FAILED, "machine.system", f"the lock {each}", _ADD_TARGET) for each in unmet),
-        *_gpus(target, probe, require_gpu),
+        *_gpus(target, probe, require_gpu, gpu_sync),
         *_own_software(target, environ, lacking_status(target, here)),
     ]
     floors = listing(f"{name} {need}" for name, need in (("glibc", needs.glibc), ("driver", needs.driver)) if need)
@@ -84,14 +87,11 @@ def _shortfalls(known: Known, machine: Machine) -> Iterator[tuple[str, str, str]
             yield "machine.driver", remedy, f"{built} driver {fit.driver}, and the driver is {have}"
 
 
-def _gpus(target: LockedTarget, probe: Probe, require_gpu: bool) -> Iterator[Finding]:
+def _gpus(target: LockedTarget, probe: Probe, require_gpu: bool, gpu_sync: str | None) -> Iterator[Finding]:
     here, needs = probe.machine, target.needs
     if not needs.gpus:
-        status = Status.FAILED if require_gpu else Status.WARNING
         if require_gpu or (here.gpus and target.backend == "cpu"):
-            unused = f", so {listing(here.gpus)} will not be used" if here.gpus else ""
-            message = f"nothing in target `{target.name}` uses a GPU{unused}"
-            yield Finding(status, "machine.cpu-target", message, f"use `--target` for another, or {_ADD_TARGET}")
+            yield _uses_no_gpu(target, here, Status.FAILED if require_gpu else Status.WARNING, gpu_sync)
         return
     if not here.gpus:
         yield no_gpu(probe, require_gpu, f"target `{target.name}` is for {listing(target.machine.gpus)}, and ")
@@ -109,6 +109,23 @@ def _gpus(target: LockedTarget, probe: Probe, require_gpu: bool) -> Iterator[Fin
             f"have the driver updated, or {relock if target.declared else 'run `gpulock sync` to lock for this one'}"
         )
         yield Finding(Status.FAILED, "machine.driver", message, remedy)
+
+
+def _uses_no_gpu(target: LockedTarget, here: Machine, status: Status, gpu_sync: str | None) -> Finding:
+    if target.backend != "cpu":
+        message = f"target `{target.name}` has a GPU, but nothing installed is known to use one"
+        remedy = "add a package's GPU build; for one that gpulock doesn't know, write a recipe that gives its `cuda`"
+        return Finding(status, "machine.cpu-target", message, remedy)
+    message = f"target `{target.name}` is for the CPU" + (
+        f", so {listing(here.gpus)} will not be used" * bool(here.gpus)
+    )
+    if gpu_sync:
+        remedy = f"the lock has a target for this GPU: run `{gpu_sync}`"
+    elif not here.gpus:
+        remedy = "this machine has no GPU; sync and check where there is one"
+    else:
+        remedy = 'take `backend = "cpu"` out of the manifest' if target.machine.gpus else _ADD_TARGET
+    return Finding(status, "machine.cpu-target", message, remedy)
 
 
 def _own_software(target: LockedTarget, environ: Mapping[str, str], status: Status) -> Iterator[Finding]:
