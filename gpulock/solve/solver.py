@@ -33,7 +33,8 @@ class Solver:
         applicable = (root for root in problem.roots if dependencies.applies(root.requirement))
         self.roots = [(root, dependencies.wants(root.requirement, is_root=True)) for root in applicable]
         self.root_wants = [want for _, wants in self.roots for want in wants]
-        bounds = {"Set by `constraints`.": problem.constraints, "Set by `overrides`.": problem.overrides}
+        origin = "Set by a recipe." if problem.role == "build" else "Set by `constraints`."
+        bounds = {origin: problem.constraints, "Set by `overrides`.": problem.overrides}
         for why, requirements in (bounds | {SAME_VERSIONS: problem.agreed}).items():
             for requirement in filter(dependencies.applies, requirements):
                 self.root_wants.append(dependencies.bound(requirement, why, is_root=True))
