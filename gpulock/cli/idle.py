@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import sys
 
-from gpulock.environment.launch import activated, execute
+from gpulock.environment.launch import activated, execute, foreign_program
 from gpulock.sync.idle import Request, Synced, find_synced
 
 _FLAGS = ("-q", "--quiet", "--locked", "--frozen", "--offline")
@@ -85,8 +85,11 @@ def _run(synced: Synced, command: list[str]) -> int | None:
             environ = load_modules(synced.modules, environ)
         except GpulockError:
             return None
+    environ = activated(synced.folder, environ)
+    if foreign_program(command[0], synced.folder, environ["PATH"]):
+        return None
     _warn(synced)
     try:
-        return execute(command, activated(synced.folder, environ))
+        return execute(command, environ)
     except OSError:
         return None

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpulock.cli import sync
 from gpulock.cli.terminal import Terminal
-from gpulock.environment.launch import activated, execute
+from gpulock.environment.launch import activated, execute, foreign_program, is_pip
 from gpulock.errors import GpulockError, UsageError
 from gpulock.probe.modules import NoModuleSystem, load_modules
 from gpulock.project import Project
@@ -34,8 +34,15 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     except NoModuleSystem as error:
         if not outcome.warning:
             terminal.warn(error.message)
+    environ = activated(str(outcome.folder), environ)
+    if program := foreign_program(command[0], str(outcome.folder), environ["PATH"]):
+        problem = f"`{command[0]}` is not in the environment, and {program} belongs to another Python"
+        if is_pip(command[0]):
+            hint = "`gpulock add PACKAGE` installs a package; `gpulock add --group dev pip` gives the environment a pip"
+            raise GpulockError(problem, hints=[hint])
+        terminal.warn(f"{problem}, so it won't see the locked packages; `gpulock add PACKAGE` adds one that does")
     try:
-        return execute(command, activated(str(outcome.folder), environ))
+        return execute(command, environ)
     except OSError as error:
         raise _not_started(command, error) from error
 

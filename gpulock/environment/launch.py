@@ -15,6 +15,27 @@ def activated(folder: str, environ: dict[str, str]) -> dict[str, str]:
     return kept | {"VIRTUAL_ENV": folder, "PATH": path}
 
 
+def foreign_program(name: str, folder: str, path: str) -> str | None:
+    """Where `path` leads for a command that the environment lacks, if another Python would run it."""
+    places = (os.path.join(each, name + (".exe" if os.name == "nt" else "")) for each in path.split(os.pathsep))
+    program = next((each for each in places if os.path.isfile(each) and os.access(each, os.X_OK)), None)
+    if os.path.dirname(name) or not program or os.path.dirname(program) == os.path.join(folder, SCRIPTS):
+        return None
+    if is_pip(name):  # pyenv's is a shell script, and on Windows it is a binary
+        return program
+    try:
+        with open(program, "rb") as file:
+            first = file.readline(512)
+    except OSError:
+        return None
+    interpreter = b"".join(first[2:].split()[:1]) if first.startswith(b"#!") else b""
+    return program if os.path.basename(interpreter).startswith(b"python") else None
+
+
+def is_pip(name: str) -> bool:
+    return name.rstrip("0123456789.") == "pip"
+
+
 def execute(command: list[str], environ: dict[str, str]) -> int:
     """Become the command, so that a scheduler's signals reach it. Raises OSError if it can't be started."""
     sys.stdout.flush()

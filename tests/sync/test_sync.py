@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -108,6 +109,18 @@ def test_run_passes_everything_after_the_command_on(project, gpulock):
         assert result.stdout == f"['--target', '-q', '--'] {project.venv} {below}\n"
     assert "no such command" in gpulock("run", "absent-command", code=1).stderr
     assert "needs a command" in gpulock("run", code=2).stderr
+
+
+def test_run_does_not_pass_off_another_pythons_command_as_its_own(project, gpulock):
+    project.lock()
+    for name, first in {"pip3": "/bin/sh", "theirs": sys.executable, "portable": "/usr/bin/env python"}.items():
+        gpulock.write(f"tools/{name}", f"#!{first}\nprint('ran')").chmod(0o755)
+    env = {"PATH": f"{project.root}/tools{os.pathsep}{os.environ['PATH']}"}
+    gpulock("sync")
+    assert "`gpulock add PACKAGE` installs" in gpulock("run", "pip3", "install", "x", env=env, code=1).stderr
+    theirs = gpulock("run", "theirs", env=env)
+    assert theirs.stdout == "ran\n" and "belongs to another Python" in theirs.stderr
+    assert gpulock("run", "portable", env=env).output == "ran\n"
 
 
 def test_locked_frozen_and_dry_run(project, gpulock):
