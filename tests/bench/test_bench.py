@@ -1,11 +1,14 @@
 from dataclasses import replace
 
+import pytest
+
 from tests.bench.__main__ import generate
 from tests.bench.timing import compare
 from tests.bench.wheelhouse import served
 from tests.bench.work import Work
 
 
+@pytest.mark.system
 def test_the_benchmark_does_the_work_that_it_times(index, tmp_path):
     work = Work(tmp_path / "work", generate(index, 10), index=index.url)
     with served(work.wheels, work.gather_wheels()) as url:

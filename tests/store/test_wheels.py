@@ -46,6 +46,7 @@ def test_members_come_back_as_they_were(unpack, method):
     assert read_all(unpack(zipped(FILES, method))) == FILES
 
 
+@pytest.mark.system
 def test_memory_does_not_grow_with_a_member(unpack):
     data = zipped(FILES | {"p/huge.so": bytes(60 << 20)})
     tracemalloc.start()

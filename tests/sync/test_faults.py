@@ -76,6 +76,7 @@ def test_an_edit_reaches_no_other_environment(project, gpulock):
     assert contents(project.root / "other" / project.site.relative_to(project.venv)) == clean
 
 
+@pytest.mark.system
 def test_reinstalling_finds_damage_that_kept_its_size_and_time(project, gpulock):
     project.lock(BIG)
     gpulock("sync")
@@ -89,6 +90,7 @@ def test_reinstalling_finds_damage_that_kept_its_size_and_time(project, gpulock)
     assert contents(project.venv) == clean
 
 
+@pytest.mark.system
 def test_a_large_wheel_survives_a_bad_network_and_is_kept_only_unpacked(project, gpulock, index):
     weights = binary("weights", 21_000_000)
     data = zipped({"huge/weights": weights, "huge-1.dist-info/METADATA": ""}, zipfile.ZIP_STORED)
@@ -190,7 +192,7 @@ def test_a_lockfile_names_no_place_outside(project, gpulock, tmp_path):
     assert not list(tmp_path.rglob("*escaped*")) and not project.venv.exists()
 
 
-@pytest.mark.parametrize("python", [PYTHON, "3.8"])
+@pytest.mark.parametrize("python", [PYTHON, pytest.param("3.8", marks=pytest.mark.system)])
 def test_a_folders_name_stays_text_in_activation_and_scripts(project, gpulock, tmp_path, python):
     if not find_interpreter(python):
         pytest.skip(f"Python {python} is not installed")

@@ -156,7 +156,7 @@ def test_a_moved_project_gets_working_scripts(project, gpulock, tmp_path):
     assert gpulock("-C", moved, "run", "tool", cwd=tmp_path).stdout == "entry point\n"
 
 
-@pytest.mark.parametrize("python", ["3.6", "3.8"])
+@pytest.mark.parametrize("python", ["3.6", pytest.param("3.8", marks=pytest.mark.system)])
 def test_another_python_remakes_the_environment(project, gpulock, python):
     if not find_interpreter(python):
         pytest.skip(f"Python {python} is not installed")
