@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-group", action="append", default=[], metavar="NAME", help="leave out a group, such as dev"
     )
     parser.add_argument("--extra", action="append", default=[], metavar="NAME", help="also install this extra")
-    parser.add_argument("--reinstall", action="store_true", help="install every package again, from its verified file")
+    parser.add_argument("--reinstall", action="store_true", help="install every package again, hashing what is cached")
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:

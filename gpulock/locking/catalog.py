@@ -21,7 +21,7 @@ from gpulock.manifest.model import Manifest
 from gpulock.manifest.requirements import without_credentials
 from gpulock.recipes.recipe import Vendor
 
-_THREADS = 24
+_THREADS = 16
 
 AskBackend = Callable[[Package, Metadata], Metadata]
 

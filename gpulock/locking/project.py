@@ -143,7 +143,7 @@ def _solve_all(
         except GpulockError as error:
             return error
 
-    if len(machines) == 1:
+    if len(machines) == 1 or locker.sources.indexes.offline:
         results = {name: attempt(name) for name in machines}
     else:
         with ThreadPoolExecutor(_TARGETS_AT_ONCE) as pool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 from math import inf
 
 from gpulock.hardware import cuda as toolkits
@@ -146,7 +147,10 @@ def _promise(solver: Solver) -> int | None:
 
 def _lag(solver: Solver, want: Want, candidate: Candidate) -> int:
     releases = solver.selection.allowed_releases(want.key, [want], with_vendor=False)
-    return len({each.version.release[:2] for each in releases if each.version.release[:2] > candidate.version.release})
+    newer = takewhile(
+        lambda version: version > candidate.version.release, (each.version.release[:2] for each in releases)
+    )
+    return len(set(newer))
 
 
 def _blames_python(failure: Failure) -> bool:

@@ -38,6 +38,7 @@ class Reasons:
     def __init__(self, solution: Solution) -> None:
         self._solution = solution
         self._explainer = Explainer(solution.solver)
+        self._held: dict[Candidate, bool] = {}
         self._demands: dict[str, list[_Demand]] = {}
         for parent, want in solution.demands():
             self._demands.setdefault(want.key, []).append((parent, want))
@@ -75,9 +76,11 @@ class Reasons:
     def _is_held_by_hardware(self, node: Node | None) -> bool:
         if not isinstance(node, Candidate) or not node.cuda:
             return False
-        bounds = [want for parent, want in self._demands[node.key] if parent is None]
-        newer = takewhile(lambda offer: offer[0].version > node.version, self._offers(node.key, bounds))
-        return any(rejection and rejection.kind in HARDWARE for _, rejection in newer)
+        if node not in self._held:
+            bounds = [want for parent, want in self._demands[node.key] if parent is None]
+            newer = takewhile(lambda offer: offer[0].version > node.version, self._offers(node.key, bounds))
+            self._held[node] = any(rejection and rejection.kind in HARDWARE for _, rejection in newer)
+        return self._held[node]
 
     def _offers(self, key: str, bounds: list[Want]) -> Iterator[Offer]:
         solver, demands = self._solution.solver, self._demands[key]

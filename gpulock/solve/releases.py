@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 
 from packaging.specifiers import SpecifierSet
 from packaging.tags import parse_tag
 
 from gpulock.hardware import cuda as toolkits
 from gpulock.hardware import pythons
-from gpulock.hardware.machine import DEFAULT_GLIBC
+from gpulock.hardware.machine import DEFAULT_GLIBC, Machine
 from gpulock.hardware.tables import Numbers, dotted, numbers
 from gpulock.index.model import IndexFile, ListedRelease, Listing
 from gpulock.lockfile.model import DIRECT
@@ -60,10 +60,9 @@ class Release:
 class Judge:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        tags = pythons.supported_tags(problem.machine, problem.python)
-        self._ranks = {str(tag): rank for rank, tag in reversed(list(enumerate(tags)))}
-        self._platforms = {tag.platform for tag in tags}
-        self._interpreters = {tag.rpartition("-")[0] for tag in self._ranks}  # each with its ABI
+        machine = problem.machine
+        accepted = _accepted_tags(machine.platform, machine.glibc, machine.macos, machine.manylinux, problem.python)
+        self._ranks, self._platforms, self._interpreters = accepted
         self._python_verdicts: dict[str, bool] = {}
 
     def releases(self, files: Iterable[IndexFile], origin: str, flavour: str = "") -> list[Release]:
@@ -154,7 +153,8 @@ class Judge:
     def _rank(self, file: IndexFile) -> int | None:
         if not file.is_wheel:
             return len(self._ranks) * 2 + file.name.endswith(".zip")
-        return min((self._ranks[tag] for tag in _tags(file.name) if tag in self._ranks), default=None)
+        known = self._ranks.keys() & _tags(file.name)
+        return min(map(self._ranks.__getitem__, known)) if known else None
 
     def _why_no_wheel(self, release: Release) -> Rejection:
         machine, target = self.problem.machine, self.problem.target
@@ -227,6 +227,16 @@ class Judge:
         )
 
 
+@cache
+def _accepted_tags(
+    platform: str, glibc: str | None, macos: str | None, manylinux: bool, python: str
+) -> tuple[dict[str, int], set[str], set[str]]:
+    """Each tag's rank, the platforms, and the interpreters with their ABIs."""
+    tags = pythons.supported_tags(Machine(platform, glibc=glibc, macos=macos, manylinux=manylinux), python)
+    ranks = {str(tag): rank for rank, tag in reversed(list(enumerate(tags)))}
+    return ranks, {tag.platform for tag in tags}, {tag.rpartition("-")[0] for tag in ranks}
+
+
 def origin_of(index: str) -> str:
     return "default" if index == DEFAULT_INDEX else "other"
 
@@ -238,6 +248,7 @@ def _file_order(rank: int, file: IndexFile, pinned_name: str | None) -> tuple[bo
     return file.yanked is not None and not is_pinned, not file.is_wheel, not is_pinned, rank, -sum(build[:1]), file.name
 
 
+@lru_cache(maxsize=1 << 14)
 def _tags(wheel_name: str) -> tuple[str, ...]:
     return _expanded("-".join(wheel_name[:-4].rsplit("-", 3)[1:]))
 

@@ -65,7 +65,7 @@ class Selection:
         prereleases = self.problem.settings(key).prerelease or any(want.specifier.prereleases for want in opted)
         early: list[Release] | None = []
         for release in releases:
-            if not all(want.allows_version(release.version) for want in bounds):
+            if bounds and not all(want.allows_version(release.version) for want in bounds):
                 continue
             if prereleases or not release.version.is_prerelease:
                 early = None if early is None or any(file.yanked is None for file in release.files) else early

@@ -35,9 +35,8 @@ def prepare(plan: Plan, supplier: Supplier) -> None:
 def apply(plan: Plan, supplier: Supplier, project: Path, reporter: Reporter, machine_reporter: Reporter) -> None:
     """Call it while holding the environment. `machine_reporter` hears of libraries that this machine lacks."""
     root, site = plan.layout.root, plan.layout.site
-    arriving, leaving = _with_overlapping(plan, supplier, project)
     python = plan.state.python if plan.state and not plan.needs_virtualenv else supplier.interpreter.version
-    _stage(plan, arriving, supplier, project, reporter)
+    leaving = _stage(plan, supplier, project, reporter)
     (root / STAGED / names.STATE).write_bytes(plan.new_state(python).encode())
     staying = {path for each in plan.keep if each not in leaving for path in each.files}
     files = {path for each in leaving for path in each.files} - staying
@@ -56,17 +55,20 @@ def apply(plan: Plan, supplier: Supplier, project: Path, reporter: Reporter, mac
             reporter.warn(f"{each.name} has no list of its files, so only its metadata was removed")
 
 
-def _stage(plan: Plan, arriving: list[Contents], supplier: Supplier, project: Path, reporter: Reporter) -> None:
-    small = (file.size for package in arriving for file in package.files.values() if file.size < LARGE)
-    require_space(plan.layout.root, sum(small), MOVE_HINT)
+def _stage(plan: Plan, supplier: Supplier, project: Path, reporter: Reporter) -> list[Distribution]:
+    """Write all that arrives, and give what leaves."""
     staged = plan.layout.root / STAGED
     (staged / plan.layout.site).mkdir(parents=True)
     (staged / names.MARKER).mkdir()
     with ThreadPoolExecutor(1) as beside:
         creation = beside.submit(_stage_virtualenv, plan, supplier, project) if plan.needs_virtualenv else None
+        arriving, leaving = _with_overlapping(plan, supplier, project)
+        small = (file.size for package in arriving for file in package.files.values() if file.size < LARGE)
+        require_space(plan.layout.root, sum(small), MOVE_HINT)
         write_contents(settle_overlaps(arriving, reporter), staged, reporter)
         if creation:
             creation.result()
+    return leaving
 
 
 def _stage_virtualenv(plan: Plan, supplier: Supplier, project: Path) -> None:
