@@ -17,7 +17,7 @@ from gpulock.index.ranges import IDENTITY, content_range, is_encoded
 from gpulock.index.transport import Retry, Transport
 from gpulock.progress import Advance
 from gpulock.store.cache import Cache
-from gpulock.store.disk import sha256_of
+from gpulock.store.disk import preallocate, sha256_of
 
 if TYPE_CHECKING:
     import httpx
@@ -171,6 +171,7 @@ class _Transfer:
             return part[1]
         self.file.seek(0)
         self.file.truncate()
+        preallocate(self.file.fileno(), self.wanted.size or 0)
         self.size, self.digest = 0, hashlib.sha256()
         etag = response.headers.get("etag")
         self.validator = etag if etag and not etag.startswith("W/") else response.headers.get("last-modified")

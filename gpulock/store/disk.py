@@ -7,6 +7,7 @@ import hashlib
 import os
 import shutil
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from gpulock.errors import GpulockError
 from gpulock.progress import format_size
 
 CHUNK = 1 << 18
+_KEEP_SIZE = 1
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _REFUSED = {errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR}
 
@@ -37,6 +39,16 @@ def require_space(folder: Path, size: int, hint: str) -> None:
     if usage.total and usage.free < size:  # some FUSE mounts report no sizes at all
         message = f"{folder} needs {format_size(size)} more, and its disk has {format_size(usage.free)} free"
         raise GpulockError(message, hints=[hint])
+
+
+def preallocate(descriptor: int, size: int) -> None:
+    """Spare the file system from accounting for a large file block by block. The file's length stays as it is."""
+    if sys.platform == "linux" and size >= 4 * CHUNK:
+        import ctypes
+
+        # os.posix_fallocate would write to every block where this call is not supported. Failing is harmless.
+        if fallocate := getattr(ctypes.CDLL(None), "fallocate64", None):
+            fallocate(descriptor, _KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def remove_tree(folder: Path) -> None:

@@ -25,7 +25,7 @@ from typing import NamedTuple
 
 from gpulock.store.archives import DAMAGE, BadArchive, zip_members
 from gpulock.store.cache import MOVE_HINT, Cache
-from gpulock.store.disk import CHUNK, require_space
+from gpulock.store.disk import CHUNK, preallocate, require_space
 from gpulock.store.inflate import member_chunks
 
 WHEELS = "wheels-v1"
@@ -181,8 +181,9 @@ def _write(archive: Path, infos: Sequence[zipfile.ZipInfo], path: Path) -> None:
     mode = 0o666 if os.name == "nt" else 0o555 if executable else 0o444
     with (
         archive.open("rb", buffering=CHUNK // 4) as source,
-        open(path, "xb", buffering=CHUNK // 4, opener=lambda path, flags: os.open(path, flags, mode)) as file,
+        open(path, "xb", buffering=4 * CHUNK, opener=lambda path, flags: os.open(path, flags, mode)) as file,
     ):
+        preallocate(file.fileno(), sum(info.file_size for info in infos))
         for info in infos:
             file.writelines(member_chunks(source, info))
 

@@ -73,7 +73,7 @@ class Work:
         new = [UV, "venv", "--allow-existing", "--python", sys.executable, "uv-env"]
         measure(self._uv([new]))
         return [
-            self._gpulock([["sync"]], name="gpulock sync", warm_up=True),
+            self._gpulock([["sync", "--target", "t0"]], name="gpulock sync", warm_up=True),
             self._gpulock([["run", "true"]], name="gpulock run true"),
             Contender("python -c pass", self.folder, [[sys.executable, "-c", "pass"]]),
             self._uv([self._uv_sync(source)], warm_up=True),
