@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest -q
 # The tests start hundreds of processes, and each would compile gpulock again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-live test-system test-long snapshots bench
+.PHONY: demo test lint test-live test-system test-long snapshots
 
 demo: .dev/installed  ## lock and sync the Chainer example for this machine, and train a small model
 	$(BIN)/gpulock -C docs/examples/chainer sync
