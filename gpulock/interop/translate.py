@@ -78,7 +78,7 @@ def _strip_label(draft: Draft, line: Line) -> None:
     if snapshot and pin.is_prerelease:
         line.set_range(f"=={pin.base_version}")
         line.because(snapshot["why"], needs_attention=True)
-    elif row and row["backend"] == "gpu" and line.name not in row["companions"] and not _has_recipe(line.name):
+    elif row and row["backend"] == "gpu" and line.name not in row["companions"] and not _knows_gpu_form(line.name):
         line.set_range(f"=={pin.public}")
         reason = (
             "no public index has the labelled build and gpulock knows no other, so this release may be for the CPU "
@@ -90,9 +90,10 @@ def _strip_label(draft: Draft, line: Line) -> None:
         line.because(row["why"] if row else "the label marks a local build, which no public index has")
 
 
-def _has_recipe(name: str) -> bool:
+def _knows_gpu_form(name: str) -> bool:
     book = RecipeBook(bundled_recipes())
-    return bool(book.vendor(name)) or any("*" not in recipe.names for recipe in book.about(name))
+    rules = (rule for recipe in book.about(name) if "*" not in recipe.names for rule in recipe.rules)
+    return bool(book.vendor(name) or book.family(name)) or any(rule.cuda or rule.build for rule in rules)
 
 
 def _drop_or_restrict(draft: Draft, line: Line, present: set[str]) -> None:
