@@ -81,7 +81,8 @@ def _placeholders(package: Path, name: str) -> dict[str, _Placeholder]:
         return {
             row["_path"]: _Placeholder(row["prefix_placeholder"].encode(), row.get("file_mode") == "binary")
             for row in json.loads(text_of(package / "info" / "paths.json"))["paths"]
-            if row.get("prefix_placeholder")
+            # Windows programs find their files relative to themselves.
+            if row.get("prefix_placeholder") and not (name.startswith("win-") and row.get("file_mode") == "binary")
         }
     except (ValueError, KeyError, TypeError, AttributeError):
         raise BadArchive(name, "its info/paths.json is missing or malformed") from None
@@ -90,8 +91,6 @@ def _placeholders(package: Path, name: str) -> dict[str, _Placeholder]:
 def _relocated(content: bytes, placeholder: _Placeholder, prefix: Path) -> bytes:
     if not placeholder.is_binary:
         return content.replace(placeholder.text, os.fsencode(prefix.as_posix()))
-    if os.name == "nt":  # Windows programs find their files relative to themselves
-        return content
     if len(new := os.fsencode(prefix)) > len(placeholder.text):
         message = f"{prefix} is too long a path for conda packages, which allow {len(placeholder.text)} bytes"
         raise GpulockError(

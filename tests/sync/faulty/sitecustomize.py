@@ -39,4 +39,5 @@ def _hook(event, arguments):
 
 
 if _refused or _fault or _log:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
     sys.addaudithook(_hook)
