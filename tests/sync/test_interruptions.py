@@ -18,6 +18,12 @@ def release(name, version, **more):
     return Release(name, version, files=files | {"space/__init__.py": ""}, scripts={name: f"{name}:main"}, **more)
 
 
+def fault_at(steps, step, fault, landmark):
+    """Threads vary the number of earlier steps, so a step past the landmark is counted from there."""
+    first = next(number for number, each in enumerate(steps, 1) if landmark in each)
+    return faults(at=f"{step - first + 1}:{fault}", after=landmark) if step >= first else faults(at=f"{step}:{fault}")
+
+
 class Scenario:
     """A sync that can be repeated from the same start: with an empty cache, and an old environment or none."""
 
@@ -48,7 +54,7 @@ class Scenario:
 
     def stop_at(self, step, fault):
         self.reset()
-        return self.gpulock("sync", env=faults(at=f"{step}:{fault}"), code=None)
+        return self.gpulock("sync", env=fault_at(self.steps, step, fault, "/journal.json"), code=None)
 
     def check_next_sync(self, step):
         self.gpulock("sync")
@@ -85,11 +91,13 @@ def test_a_kill_while_undoing_a_killed_sync(project, tmp_path):
     killed = scenario.renames()[-1]
     scenario.stop_at(killed, "SIGKILL")
     scenario.gpulock("sync", env=faults(log=tmp_path / "log"))
-    steps = enumerate((tmp_path / "log").read_text().splitlines(), 1)
-    undoing = [number for number, step in steps if step.startswith("os.rename") and "/work/" in step]
-    for step in undoing[: len(scenario.renames()) : 4]:
+    steps, rename = (tmp_path / "log").read_text().splitlines(), f"os.rename ('{project.venv}"
+    first = next(number for number, step in enumerate(steps, 1) if step.startswith(rename))
+    undoing = range(first, next(number for number, step in enumerate(steps, 1) if "/journal.json" in step))
+    assert len(undoing) > 4
+    for step in undoing[::4]:
         scenario.stop_at(killed, "SIGKILL")
-        scenario.gpulock("sync", env=faults(at=f"{step}:SIGKILL"), code=-signal.SIGKILL)
+        scenario.gpulock("sync", env=fault_at(steps, step, "SIGKILL", rename), code=-signal.SIGKILL)
         scenario.check_next_sync(killed)
 
 
