@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpulock.errors import GpulockError, UsageError, did_you_mean
+from gpulock.errors import GpulockError, UsageError
 from gpulock.lockfile.model import Lock, LockedTarget
 from gpulock.lockfile.read import read_lock
-from gpulock.lockfile.staleness import stale_reasons
+from gpulock.lockfile.staleness import named_target, stale_reasons
 from gpulock.manifest.model import Manifest
 from gpulock.manifest.read import find_manifest, read_manifest
 from gpulock.progress import Reporter
@@ -43,13 +43,15 @@ class Project:
             return ["there is no gpulock.lock"]
         return stale_reasons(self.manifest, self.read_lock(), target)
 
+    def require_current(self, *targets: str | None) -> None:
+        """Fail if the lock is stale for one of these targets; with none named, for any."""
+        if reasons := [reason for name in targets or [None] for reason in self.stale_reasons(name)]:
+            raise GpulockError("the lock is out of date", details=reasons, hints=["run `gpulock lock`"])
+
     def locked_targets(self, name: str | None = None) -> list[LockedTarget]:
         """The named target, or all of them."""
-        targets = self.read_lock().targets
-        if name is not None and name not in targets:
-            hints = ["run `gpulock lock`"] if name in self.manifest.targets else did_you_mean(name, targets)
-            raise UsageError(f"the lock has no target `{name}`; it has {', '.join(targets)}", hints=hints)
-        return [target for target in targets.values() if name in (None, target.name)]
+        lock = self.read_lock()
+        return list(lock.targets.values()) if name is None else [named_target(self.manifest, lock, name)]
 
     def locked_target(self, name: str | None = None) -> LockedTarget:
         """The named target, or the only one."""
@@ -62,8 +64,7 @@ class Project:
         """Why each target holds the package, and nothing newer. It consults the indexes."""
         from gpulock.locking.why import explain_package
 
-        if reasons := self.stale_reasons(target):
-            raise GpulockError("the lock is out of date", details=reasons, hints=["run `gpulock lock`"])
+        self.require_current(target)
         return explain_package(self.manifest, self.read_lock(), self.locked_targets(target), package, self.reporter)
 
     def lock(

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from gpulock.cli.terminal import Terminal
 from gpulock.documents import write_text
-from gpulock.errors import GpulockError, UsageError
+from gpulock.errors import UsageError
 from gpulock.lockfile.model import LockedTarget
-from gpulock.lockfile.staleness import stale_reasons
 from gpulock.progress import count
 from gpulock.project import Project
 
@@ -36,8 +35,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     project = Project.find(reporter=terminal)
     manifest, lock = project.manifest, project.read_lock()
     target = _one_target(project, args.target or os.environ.get("GPULOCK_TARGET") or None)
-    if reasons := stale_reasons(manifest, lock, target.name):
-        raise GpulockError("the lock is out of date", details=reasons, hints=["run `gpulock lock`"])
+    project.require_current(target.name)
     if args.output and args.output.resolve() in (manifest.path.resolve(), manifest.lock_path.resolve()):
         raise UsageError(f"-o {args.output} would replace the project's own file")
     groups = chosen_groups(target, SyncOptions(groups=args.group, no_groups=args.no_group, extras=args.extra))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from gpulock.cli.terminal import Terminal, format_table
-from gpulock.errors import GpulockError, UsageError
+from gpulock.errors import UsageError
 from gpulock.lockfile.model import LockedTarget, Package
 from gpulock.progress import count, format_size
 from gpulock.project import Project
@@ -39,8 +39,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         return 0
     if args.upgrade or args.upgrade_package:
         raise UsageError("--check changes nothing, so it can't be combined with an upgrade")
-    if reasons := [reason for name in args.target or [None] for reason in project.stale_reasons(name)]:
-        raise GpulockError("the lock is out of date", details=reasons, hints=["run `gpulock lock`"])
+    project.require_current(*args.target)
     terminal.info("gpulock.lock is up to date")
     return 0
 

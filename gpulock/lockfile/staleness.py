@@ -2,9 +2,18 @@
 
 from __future__ import annotations
 
-from gpulock.lockfile.model import Lock
+from gpulock.errors import UsageError, did_you_mean
+from gpulock.lockfile.model import Lock, LockedTarget
 from gpulock.manifest.digest import inputs_digest
 from gpulock.manifest.model import Manifest
+
+
+def named_target(manifest: Manifest, lock: Lock, name: str) -> LockedTarget:
+    """One that the lock lacks is either not locked yet, or mistyped."""
+    if name not in lock.targets:
+        hints = ["run `gpulock lock`"] if name in manifest.targets else did_you_mean(name, lock.targets)
+        raise UsageError(f"the lock has no target `{name}`; it has {', '.join(lock.targets)}", hints=hints)
+    return lock.targets[name]
 
 
 def stale_reasons(manifest: Manifest, lock: Lock, only: str | None = None) -> list[str]:

@@ -29,10 +29,8 @@ def explain_package(
         Locker(manifest, lock, Upgrade(), False, reporter) as pinned,
     ):
         for target, package in holding:
-            solution, key = (
-                locker.solve(target.name, target.machine, _agreed(locker, lock, target)),
-                locker.book.key(package.name),
-            )
+            solution = locker.solve(target.name, target.machine, _agreed(locker, lock, target))
+            key = locker.book.key(package.name)
             if key not in solution.candidates:
                 raise GpulockError(f"`{name}` is locked, but is no longer needed", hints=["run `gpulock lock`"])
             upgrade = str(solution.candidates[key].version)

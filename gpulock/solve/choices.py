@@ -86,9 +86,8 @@ def _with_best_major(best: Solution, catalog: Catalog) -> Solution:
         if major != first_major and cost > promise and _or_worst(_promise(solver)) < cost:
             with suppress(SearchTooLong):
                 result = solver.solve()
-                best = (
-                    result if isinstance(result, Solution) and _cost(result) < cost and _keeps(result, best) else best
-                )
+                if isinstance(result, Solution) and _cost(result) < cost and _keeps(result, best):
+                    best = result
     return best
 
 

@@ -15,6 +15,7 @@ from gpulock.errors import GpulockError, UsageError, did_you_mean
 from gpulock.hardware.machine import Machine
 from gpulock.hardware.tables import numbers
 from gpulock.lockfile.model import Lock, LockedTarget
+from gpulock.lockfile.staleness import named_target
 from gpulock.manifest.model import EXTRA_PREFIX, Manifest
 from gpulock.probe.machine import Probe
 from gpulock.store.paths import inside
@@ -55,10 +56,7 @@ class Chooser:
         return inside(self.manifest.root, f"{DEFAULT_FOLDER}-{name}")
 
     def _named(self, name: str) -> Choice:
-        if name not in self.lock.targets:
-            hints = ["run `gpulock lock`"] if name in self.manifest.targets else did_you_mean(name, self.lock.targets)
-            raise UsageError(f"the lock has no target `{name}`; it has {', '.join(self.lock.targets)}", hints=hints)
-        target = self.lock.targets[name]
+        target = named_target(self.manifest, self.lock, name)
         if unmet := self._unmet_by_system(target):
             hint = f"`gpulock fetch --target {name} --to DIR` gathers its files for another machine"
             raise GpulockError(f"target `{name}` can't be installed here: it {'; it '.join(unmet)}", hints=[hint])
