@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -44,4 +43,6 @@ class SeveralErrors(GpulockError):
 
 def did_you_mean(word: str, choices: Iterable[str]) -> list[str]:
     """A hint that names the nearest choice, if one is near."""
+    import difflib
+
     return [f"did you mean `{near}`?" for near in difflib.get_close_matches(word.lower(), sorted(choices), n=1)]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from gpulock.binaries.view import MOST_ENTRIES, Span, Unreadable, View, parse_file
+from gpulock.frozen import frozen
 from gpulock.hardware.tables import numbers
 
 _MAGIC = b"\x7fELF\x02\x01"  # 64-bit, little-endian
@@ -19,7 +19,7 @@ _VERSIONS_DEFINED, _VERSIONS_NEEDED = 0x6FFFFFFC, 0x6FFFFFFE
 _WEAK = 2  # the flag of a version that the loader can do without
 
 
-@dataclass(frozen=True)
+@frozen
 class Elf:
     processor: str | None
     soname: str | None

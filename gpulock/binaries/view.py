@@ -5,10 +5,11 @@ from __future__ import annotations
 import mmap
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
+
+from gpulock.frozen import frozen
 
 Result = TypeVar("Result")
 MOST_ENTRIES = 4096  # in any table of names; real files have dozens
@@ -19,7 +20,7 @@ class Unreadable(Exception):
     """The file is not what its headers say."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Span:
     offset: int
     size: int

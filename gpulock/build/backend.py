@@ -9,7 +9,6 @@ import signal
 import subprocess
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import pyproject_hooks as hooks
@@ -17,6 +16,7 @@ import tomli
 
 from gpulock.build.editable import point_at_source
 from gpulock.build.failures import BuildFailed, describe, explain_failure, log_tail
+from gpulock.frozen import frozen
 from gpulock.lockfile.model import Package
 from gpulock.progress import Reporter
 
@@ -26,7 +26,7 @@ _STEP = re.compile(r"^\[ *([0-9]+%|[0-9]+/[0-9]+)\]", re.MULTILINE)  # as make a
 _LAST_STEP = re.compile(r"100%|([0-9]+)/\1")
 
 
-@dataclass(frozen=True)
+@frozen
 class Backend:
     package: Package
     source: Path

@@ -7,10 +7,10 @@ import platform
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from gpulock.build.failures import BuildFailed
+from gpulock.frozen import frozen
 from gpulock.hardware import cuda
 from gpulock.hardware.tables import Numbers, dotted
 from gpulock.probe.commands import ask, matching, which
@@ -38,7 +38,7 @@ exec {command} "$@"
 """
 
 
-@dataclass(frozen=True)
+@frozen
 class Compiler:
     cc: Path
     cxx: Path

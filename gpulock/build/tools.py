@@ -6,12 +6,12 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from gpulock.build.compilers import Compiler, compiler_for_nvcc, supplied_compiler
 from gpulock.build.failures import BuildFailed, describe
 from gpulock.build.msvc import Msvc, choose_msvc
+from gpulock.frozen import frozen
 from gpulock.hardware.tables import numbers
 from gpulock.lockfile.model import RUNTIME, Build, LockedTarget, Package
 from gpulock.probe.commands import folders_in, matching
@@ -30,7 +30,7 @@ _INHERITED = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Tools:
     """Locking runs backends with `Tools.none`, since it must need no CUDA."""
 

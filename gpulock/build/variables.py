@@ -6,7 +6,6 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from gpulock.build.failures import BuildFailed, describe
 from gpulock.build.jobs import parallel_jobs
 from gpulock.build.msvc import INSTALL_HINT
 from gpulock.build.tools import NVCC, WINDOWS, Tools
+from gpulock.frozen import frozen
 from gpulock.lockfile.model import Build, Package
 from gpulock.probe.commands import folders_in, matching, which
 
@@ -36,7 +36,7 @@ class MissingTool(BuildFailed):
     """A placeholder names something that this machine doesn't have."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Workspace:
     """The folders of one build."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 from gpulock.check.findings import CheckOptions, Finding, Status, listing, or_else
@@ -16,6 +15,7 @@ from gpulock.check.loader import Loader
 from gpulock.check.shadows import driver_library, second_cuda
 from gpulock.check.trials import Attempt, Runner, choose_trials
 from gpulock.check.verdicts import judge
+from gpulock.frozen import frozen
 from gpulock.hardware.machine import Machine
 from gpulock.progress import Reporter, count
 from gpulock.store.wheels import processors
@@ -23,7 +23,7 @@ from gpulock.store.wheels import processors
 _MOST_AT_ONCE = 4  # each framework takes some hundred MB of the GPU just to start
 
 
-@dataclass(frozen=True)
+@frozen
 class Examination:
     interpreter: Interpreter
     environ: Mapping[str, str]

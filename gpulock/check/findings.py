@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
+
+from gpulock.frozen import frozen
 
 
 class Status(Enum):
@@ -16,7 +17,7 @@ class Status(Enum):
     FAILED = "failed"
 
 
-@dataclass(frozen=True)
+@frozen
 class CheckOptions:
     target: str | None = None
     tests: bool = False  # the recipes' long checks and the manifest's tests
@@ -25,7 +26,7 @@ class CheckOptions:
     timeout: float | None = None  # seconds for each subprocess, in place of every other limit
 
 
-@dataclass(frozen=True)
+@frozen
 class Finding:
     status: Status
     code: str  # AREA.WHAT, such as `libraries.missing`; scripts may rely on it
@@ -40,7 +41,7 @@ class Finding:
         return self.code.partition(".")[0]
 
 
-@dataclass(frozen=True)
+@frozen
 class Report:
     environment: Path
     findings: Sequence[Finding]

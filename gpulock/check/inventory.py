@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,13 +13,14 @@ from gpulock.binaries.libraries import is_library
 from gpulock.environment.installed import installed_distributions
 from gpulock.environment.layout import Layout
 from gpulock.errors import GpulockError
+from gpulock.frozen import frozen, frozen_unique
 from gpulock.probe.commands import ask, text_of
 
 if TYPE_CHECKING:
     from gpulock.index.model import Metadata
 
 
-@dataclass(frozen=True)
+@frozen
 class Interpreter:
     path: Path
     version: str  # "3.8.18"
@@ -33,7 +33,7 @@ class Interpreter:
         return self.version.rpartition(".")[0]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_unique
 class Installed:
     """Paths are absolute, and text: an environment has tens of thousands."""
 
@@ -117,7 +117,7 @@ def importable(interpreter: Interpreter) -> list[Installed]:
     return packages
 
 
-@dataclass(frozen=True)
+@frozen
 class _Folder(Layout):
     """Any folder as site-packages, below the filesystem's root: other tools put files wherever they like."""
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from gpulock.check.inventory import Installed
+from gpulock.frozen import frozen_unique
 from gpulock.hardware.machine import Machine
 from gpulock.hardware.tables import Numbers, numbers
 from gpulock.lockfile.model import LockedTarget
@@ -22,7 +23,7 @@ from gpulock.recipes.rules import Rule
 from gpulock.solve import fitness
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_unique
 class Known:
     package: Installed
     subject: Subject

@@ -6,7 +6,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import islice
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from gpulock.binaries.libraries import is_part_of_cuda, library_of
 from gpulock.check.findings import Finding, Status, listing
 from gpulock.check.inventory import Installed
 from gpulock.check.loader import Link, Loader
+from gpulock.frozen import frozen
 from gpulock.hardware.tables import at_least, numbers
 from gpulock.native.libraries import Library
 from gpulock.progress import count
@@ -24,7 +25,7 @@ _SEVERITY = [Status.NOTE, Status.UNVERIFIED, Status.WARNING, Status.FAILED]
 _TAGGED_MODULE = re.compile(r"\w+\.(cpython-|abi3|pypy)[\w-]*\.so")
 
 
-@dataclass(frozen=True)
+@frozen
 class Expectations:
     """What is known beyond the files themselves."""
 
@@ -37,7 +38,7 @@ class Expectations:
     with_plugins: bool = True
 
 
-@dataclass(frozen=True)
+@frozen
 class _Fault:
     package: Installed
     link: Link

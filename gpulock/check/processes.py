@@ -11,15 +11,16 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+
+from gpulock.frozen import frozen
 
 _KEPT_OUTPUT_BYTES = 1 << 16
 _GRACE_SECONDS = 3  # for a launcher to take its ranks down
 _POLL_SECONDS = 0.1
 
 
-@dataclass(frozen=True)
+@frozen
 class Ending:
     status: int | None  # None if it ran out of time
     output: str  # the end of it, standard error included

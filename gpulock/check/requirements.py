@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from gpulock.check.findings import Finding, Status, listing
 from gpulock.check.knowledge import Known
+from gpulock.frozen import frozen
 from gpulock.hardware.machine import Machine
 from gpulock.hardware.pythons import marker_environment
 from gpulock.solve.wording import format_range
@@ -17,7 +17,7 @@ from gpulock.solve.wording import format_range
 _SEEDS = ("pip", "setuptools", "wheel", "pkg-resources", "uv")  # whatever made the environment left these
 
 
-@dataclass(frozen=True)
+@frozen
 class _Need:
     requirement: Requirement
     status: Status  # if it is unmet

@@ -6,13 +6,14 @@ import json
 import tempfile
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any
 
 from gpulock.check.knowledge import Known
 from gpulock.check.packages import top_modules
 from gpulock.check.processes import Ending, run_limited
+from gpulock.frozen import frozen
 from gpulock.probe.commands import text_of, which
 from gpulock.recipes.checks import Check
 
@@ -30,7 +31,7 @@ _FOR_RANKS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Trial:
     known: Known
     check: Check | None = None  # None for a plain import
@@ -44,7 +45,7 @@ class Trial:
         return f"{self.known}, {self.check.name}" if self.check else str(self.known)
 
 
-@dataclass(frozen=True)
+@frozen
 class Attempt:
     trial: Trial
     ending: Ending | None  # None if it needs mpiexec, and there is none
@@ -60,7 +61,7 @@ def choose_trials(known: Sequence[Known], direct: Collection[str], with_long: bo
         yield from (Trial(each, check) for check in checks if with_long or not check.long)
 
 
-@dataclass(frozen=True)
+@frozen
 class Runner:
     python: Path
     environ: Mapping[str, str]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-import traceback
 from importlib import import_module
 from types import ModuleType
 
@@ -90,6 +89,8 @@ def dispatch(argv: list[str]) -> int:
         return 0
     except Exception as error:
         if terminal.verbose:
+            import traceback
+
             traceback.print_exc()
         failure = error if isinstance(error, GpulockError) else _unexpected(error)
         terminal.error(failure)

@@ -7,13 +7,13 @@ import posixpath
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 from gpulock.environment.layout import Layout
 from gpulock.environment.names import SCRIPTS
 from gpulock.environment.scripts import launchers, with_interpreter
 from gpulock.errors import GpulockError
+from gpulock.frozen import frozen
 from gpulock.progress import Reporter
 from gpulock.store.paths import UnsafePath, normalised
 from gpulock.store.placing import Placer, write_new
@@ -29,7 +29,7 @@ RESERVED = re.compile(
 )
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Generated:
     content: bytes
     executable: bool = False
@@ -43,7 +43,7 @@ class Generated:
         return record_digest([self.content])
 
 
-@dataclass(frozen=True)
+@frozen
 class Contents:
     name: str
     wheel: UnpackedWheel

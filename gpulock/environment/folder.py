@@ -6,12 +6,13 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 from gpulock.environment import names
 from gpulock.environment.transaction import recover
 from gpulock.errors import GpulockError
+from gpulock.frozen import frozen
 from gpulock.progress import Reporter
 from gpulock.store.disk import explain_disk_errors
 from gpulock.store.locks import exclusive
@@ -20,7 +21,7 @@ MOVE_HINT = "GPULOCK_VENV puts the environment in another folder"
 _LITTER = {"lost+found", ".DS_Store"}  # in a folder that is otherwise empty
 
 
-@dataclass(frozen=True)
+@frozen
 class State:
     target: str
     groups: list[str]

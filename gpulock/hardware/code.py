@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
 from gpulock.documents import InvalidValue
+from gpulock.frozen import frozen
 from gpulock.hardware.gpus import INTEGRATED
 from gpulock.hardware.tables import Numbers, numbers
 
@@ -15,7 +15,7 @@ _ORIN = (8, 7)
 _THOR = {(10, 1), (11, 0)}  # one device, renumbered in CUDA 13
 
 
-@dataclass(frozen=True)
+@frozen
 class DeviceCode:
     """Targets are written `8.6`, `9.0a` (that capability only) or `10.0f` (its family)."""
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import difflib
 import re
-from dataclasses import dataclass
 from functools import cache
 
 from gpulock.documents import InvalidValue
+from gpulock.frozen import frozen
 from gpulock.hardware.tables import Numbers, load, numbers
 
 # Jetson parts: their cubins serve no discrete card, and ordinary cubins don't serve them.
@@ -21,7 +21,7 @@ _VARIANT = re.compile(r"(ti|super|xtx|xt|gre)+$|(?<=090)d$")
 _SERIES = re.compile(r"^(quadro)?(rtx|gtx)?")
 
 
-@dataclass(frozen=True)
+@frozen
 class Gpu:
     name: str
     arch: str  # "sm_70" or "gfx90a"

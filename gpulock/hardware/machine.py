@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from packaging.utils import canonicalize_name
 
 from gpulock.documents import InvalidValue, Table
+from gpulock.frozen import frozen
 from gpulock.hardware import cuda
 from gpulock.hardware.gpus import Gpu, comes_with_arm, parse_gpu
 from gpulock.hardware.tables import at_least, numbers, parse_dotted
@@ -25,7 +26,7 @@ MACHINE_KEYS = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Machine:
     platform: str = "linux-x86_64"
     glibc: str | None = None
@@ -68,7 +69,7 @@ class Machine:
         return ", ".join(filter(None, parts))
 
 
-@dataclass(frozen=True)
+@frozen
 class Needs:
     """The least that a locked environment asks of a machine, whatever machine was declared."""
 

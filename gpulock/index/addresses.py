@@ -5,24 +5,25 @@ from __future__ import annotations
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from gpulock.errors import UsageError
+from gpulock.frozen import frozen
 
 _WITH_USER = re.compile(r"(?i)(https?://)([^/\s]*)@(.*)", re.DOTALL)
 
 
-@dataclass(frozen=True)
+@frozen
 class Credentials:
     username: str = field(repr=False)  # often a token
     password: str = field(repr=False)
 
 
-@dataclass(frozen=True)
+@frozen
 class Remote:
     """An index, or the address of one file."""
 

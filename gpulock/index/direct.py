@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from gpulock.errors import GpulockError, UsageError
+from gpulock.frozen import frozen
 from gpulock.index.addresses import Credentials, Remote, check_address, is_local, local_path, shown, split_credentials
 from gpulock.index.client import Indexes
 from gpulock.index.filenames import SDIST_SUFFIXES, file_version
@@ -28,14 +29,14 @@ _SECRET_PARAMETER = re.compile(r"(?i)[^=]*(token|sig|key|secret|passw|auth|crede
 _REFERENCE = re.compile(r"\w[\w./+#=@,-]*")
 
 
-@dataclass(frozen=True)
+@frozen
 class Direct:
     source: Source
     file: LockedFile | None  # None for a folder or a git commit
     metadata: Metadata
 
 
-@dataclass(frozen=True)
+@frozen
 class _Address:
     """A requirement's address, taken apart."""
 

@@ -7,11 +7,12 @@ import os
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from gpulock.errors import GpulockError
+from gpulock.frozen import frozen
 from gpulock.index.addresses import Remote, is_local, local_path, shown
 from gpulock.index.ranges import IDENTITY, content_range, is_encoded
 from gpulock.index.transport import Retry, Transport
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 MAX_UNKNOWN_BYTES = 32 << 30  # for a file whose size nobody stated
 
 
-@dataclass(frozen=True)
+@frozen
 class Wanted:
     name: str
     size: int | None
@@ -34,7 +35,7 @@ class Wanted:
     scratch: Path | None = None  # if it is not to be kept: where a download goes. A local file is used where it lies.
 
 
-@dataclass(frozen=True)
+@frozen
 class Archive:
     path: Path
     size: int

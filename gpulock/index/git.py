@@ -10,10 +10,10 @@ import re
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from gpulock.errors import GpulockError
+from gpulock.frozen import frozen
 from gpulock.index.addresses import Credentials, is_local, netrc_credentials, origin
 from gpulock.manifest.requirements import without_credentials
 from gpulock.progress import Reporter
@@ -32,7 +32,7 @@ class GitFailed(GpulockError):
     pass
 
 
-@dataclass(frozen=True)
+@frozen
 class Repository:
     address: str  # a URL without credentials, or an absolute path
     credentials: Credentials | None = None

@@ -10,11 +10,11 @@ import marshal
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from datetime import datetime, timezone
 from functools import partial
 from urllib.parse import urljoin
 
+from gpulock.frozen import frozen
 from gpulock.index.filenames import file_version, parse_version
 from gpulock.index.legacy import repair_specifiers
 from gpulock.index.model import IndexFile, ListedRelease, Listing
@@ -27,7 +27,7 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 _UTC_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d+)?Z")
 
 
-@dataclass(frozen=True)
+@frozen
 class Page:
     base: str = ""  # what links are relative to
     # Newest first: the version, its first upload in UTC ("" if a file has none), and its entries' place in `packed`.

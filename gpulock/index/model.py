@@ -12,6 +12,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from gpulock.errors import GpulockError
+from gpulock.frozen import frozen
 from gpulock.index.legacy import lenient_requirement
 
 
@@ -79,7 +80,7 @@ class Listing(Sequence[IndexFile]):
         return [*self][position]
 
 
-@dataclass(frozen=True)
+@frozen
 class RequirementLines(Sequence[Requirement]):
     """Valid lines, parsed when first needed. Most lines of most packages serve an extra that nobody asks for."""
 
@@ -99,7 +100,7 @@ class RequirementLines(Sequence[Requirement]):
         return [*self][position]
 
 
-@dataclass(frozen=True)
+@frozen
 class Metadata:
     name: str
     version: Version | None  # None only for a source whose version is dynamic

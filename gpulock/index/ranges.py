@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import io
 import re
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from gpulock.frozen import frozen
 from gpulock.index.addresses import Remote
 from gpulock.index.metadata import MAX_METADATA_BYTES, too_large
 from gpulock.index.transport import Retry, Transport
@@ -25,7 +25,7 @@ class NoRanges(Exception):
     """The server does not answer range requests, or not rightly."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Stamp:
     """What a server says of a file without sending it."""
 

@@ -8,11 +8,11 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 from gpulock import __version__
 from gpulock.errors import GpulockError
+from gpulock.frozen import frozen
 from gpulock.index.addresses import Credentials, Remote, netrc_credentials, origin, shown, variable_prefix
 from gpulock.index.model import IndexUnreachable
 from gpulock.lockfile.model import DIRECT, NATIVE_CHANNEL
@@ -30,7 +30,7 @@ T = TypeVar("T")
 _MAX_RETRY_AFTER = 60
 
 
-@dataclass(frozen=True)
+@frozen
 class Patience:
     attempts: int = 5  # in a row, without a byte of progress
     pause: float = 0.25  # seconds before the second attempt; doubled for each later one

@@ -13,6 +13,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from gpulock.frozen import frozen
 from gpulock.interop.addresses import shown
 from gpulock.manifest.model import MAIN_GROUP
 
@@ -21,13 +22,13 @@ CONSTRAINTS = ":constraints"
 OVERRIDES = ":overrides"
 
 
-@dataclass(frozen=True)
+@frozen
 class Origin:
     place: str  # "requirements.txt:12", or "pyproject.toml: tool.uv.sources"
     text: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Change:
     """A line that was rewritten or dropped. It holds no credential and no control character."""
 

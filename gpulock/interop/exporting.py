@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 from gpulock.errors import GpulockError
+from gpulock.frozen import frozen
 from gpulock.index.client import Indexes
 from gpulock.interop.addresses import shown, without_secrets
 from gpulock.interop.formats import pylock_text, requirements_text
@@ -19,7 +19,7 @@ from gpulock.store.cache import Cache
 _LISTING_THREADS = 16
 
 
-@dataclass(frozen=True)
+@frozen
 class Exported:
     text: str
     packages: int

@@ -6,13 +6,13 @@ import os
 import re
 import subprocess
 from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import date, datetime, timezone
 from functools import partial
 from pathlib import Path
 
 from gpulock.documents import read_text, read_toml, write_text
 from gpulock.errors import GpulockError, MalformedFile, UsageError
+from gpulock.frozen import frozen
 from gpulock.interop.draft import Change, Draft, Line, Origin, Unusable
 from gpulock.interop.locations import located_line
 from gpulock.interop.pip_files import MAX_BYTES, PipReader
@@ -29,7 +29,7 @@ _OTHER_FORMATS = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Imported:
     path: Path  # gpulock.toml, or the pyproject.toml that gains a [tool.gpulock]
     text: str

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from gpulock.frozen import frozen
 from gpulock.hardware.machine import Machine, Needs
 
 FORMAT_VERSION = 1
@@ -26,7 +27,7 @@ class LockedFile:
         return self.name.endswith(".whl")
 
 
-@dataclass(frozen=True)
+@frozen
 class Source:
     """Where a package comes from when no index serves it."""
 
@@ -38,13 +39,13 @@ class Source:
     editable: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Patch:
     name: str
     text: str  # a unified diff, applied with one leading folder stripped
 
 
-@dataclass(frozen=True)
+@frozen
 class Build:
     """How to turn a source into a wheel. Values of `env`, `config_settings` and `files` may hold `{placeholders}`."""
 
@@ -61,7 +62,7 @@ class Build:
     metadata: str = "static"  # where the requirements came from: declared, static, egg-info or backend
 
 
-@dataclass(frozen=True)
+@frozen
 class Package:
     name: str
     version: str
@@ -85,7 +86,7 @@ class Package:
             yield from requirement.with_build_requirements()
 
 
-@dataclass(frozen=True)
+@frozen
 class NativeSet:
     """Conda packages and NVIDIA wheels that are unpacked together into one prefix."""
 
@@ -93,7 +94,7 @@ class NativeSet:
     files: tuple[LockedFile, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class LockedTarget:
     name: str
     machine: Machine
@@ -123,7 +124,7 @@ class LockedTarget:
         return {package.file for package in packages if package.file} | set(native)
 
 
-@dataclass(frozen=True)
+@frozen
 class Lock:
     targets: Mapping[str, LockedTarget] = field(default_factory=dict)
     indexes: Mapping[str, str] = field(default_factory=dict)  # addresses of vendor and private indexes only

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import PurePath
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from gpulock.documents import read_text
+from gpulock.frozen import frozen
 from gpulock.hardware import cuda as toolkits
 from gpulock.hardware.gpus import Gpu, arch_of
 from gpulock.hardware.tables import Numbers, dotted
@@ -26,7 +26,7 @@ from gpulock.solve.solver import Solution
 _GPU_PLACEHOLDER = re.compile(r"\{(gpus[, ]?|lowest-gpu):([^{}]*)\}")
 
 
-@dataclass(frozen=True)
+@frozen
 class BuildPlan:
     build: Build  # all but `requires` and `toolchain`, which need the indexes
     roots: tuple[Dependency, ...]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from gpulock.errors import GpulockError
+from gpulock.frozen import frozen
 from gpulock.hardware.machine import Machine
 from gpulock.hardware.pythons import pythons_in
 from gpulock.hardware.tables import dotted, numbers
@@ -29,7 +30,7 @@ from gpulock.solve.solver import Failure, Solution
 from gpulock.store.cache import Cache
 
 
-@dataclass(frozen=True)
+@frozen
 class Upgrade:
     everything: bool = False
     packages: Collection[str] = ()

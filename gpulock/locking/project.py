@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from gpulock.errors import GpulockError, SeveralErrors, UsageError, did_you_mean
+from gpulock.frozen import frozen
 from gpulock.hardware.machine import Machine
 from gpulock.lockfile.conflicts import salvage
 from gpulock.lockfile.model import Lock, LockedFile, LockedTarget
@@ -29,7 +30,7 @@ from gpulock.solve.solver import Solution
 _TARGETS_AT_ONCE = 6
 
 
-@dataclass(frozen=True)
+@frozen
 class LockOptions:
     upgrade: bool = False
     upgrade_packages: tuple[str, ...] = ()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from gpulock.frozen import frozen
 from gpulock.hardware.machine import Machine
 
 MAIN_GROUP = "main"
@@ -18,7 +19,7 @@ EXTRA_PREFIX = "extra:"  # the project's extra `gpu` is the group `extra:gpu`
 DEFAULT_INDEX = "default"
 
 
-@dataclass(frozen=True)
+@frozen
 class Dependency:
     """One of the user's own lines."""
 
@@ -34,7 +35,7 @@ class Dependency:
         return f"{self.requirement}, backend={self.backend}" if self.backend else str(self.requirement)
 
 
-@dataclass(frozen=True)
+@frozen
 class PackageSettings:
     backend: str | None = None
     index: str | None = None
@@ -50,7 +51,7 @@ class PackageSettings:
     requires: tuple[Requirement, ...] | None = None  # replaces what an sdist declares
 
 
-@dataclass(frozen=True)
+@frozen
 class Manifest:
     path: Path
     dependencies: tuple[Dependency, ...] = ()  # of every group

@@ -7,10 +7,10 @@ import os
 import re
 import shutil
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 from gpulock.errors import GpulockError
+from gpulock.frozen import frozen
 from gpulock.lockfile.model import LockedFile
 from gpulock.native import bzip2
 from gpulock.native.trees import entries_under, place_entry, vacant
@@ -22,7 +22,7 @@ from gpulock.store.placing import Placer, write_new
 CONDA_PACKAGES = "conda-packages-v1"
 
 
-@dataclass(frozen=True)
+@frozen
 class _Placeholder:
     """The prefix that the package was built in, as a file of it spells it."""
 

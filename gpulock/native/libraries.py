@@ -5,7 +5,6 @@ from __future__ import annotations
 import fnmatch
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ import tomli
 
 from gpulock.binaries.elf import read_elf
 from gpulock.binaries.libraries import is_library, library_of
+from gpulock.frozen import frozen
 from gpulock.hardware.tables import numbers
 from gpulock.probe.commands import matching
 
@@ -26,7 +26,7 @@ def _table(name: str) -> dict[str, Any]:
     return tomli.loads(Path(__file__).with_name(f"{name}.toml").read_text(encoding="utf-8"))
 
 
-@dataclass(frozen=True)
+@frozen
 class Library:
     name: str
     version: str  # of the soname; empty for any

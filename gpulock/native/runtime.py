@@ -7,10 +7,11 @@ import os
 import pprint
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
 from gpulock.errors import GpulockError
+from gpulock.frozen import frozen
 from gpulock.lockfile.model import RUNTIME, LockedTarget, Package
 from gpulock.native.libraries import Library, in_loading_order
 from gpulock.native.trees import entries_under, place_entry, vacant
@@ -29,7 +30,7 @@ _IN_SYSTEM = () if _WINDOWS else ("usr/local/lib", "usr/lib/*-linux-gnu", "usr/l
 _FOR_BUILDS_ONLY = (".a", ".lib")
 
 
-@dataclass(frozen=True)
+@frozen
 class Runtime:
     """All that was fetched and looked up for an environment, which `install` then only has to write."""
 

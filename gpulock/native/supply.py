@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import tomli
 from packaging.specifiers import SpecifierSet
 
+from gpulock.frozen import frozen
 from gpulock.hardware import cuda as toolkits
 from gpulock.hardware.code import DeviceCode
 from gpulock.hardware.gpus import INTEGRATED
@@ -18,7 +18,7 @@ from gpulock.hardware.machine import Machine
 from gpulock.hardware.tables import Numbers, dotted, numbers
 
 
-@dataclass(frozen=True)
+@frozen
 class Libraries:
     """How one package gets the CUDA libraries that it loads."""
 
@@ -29,7 +29,7 @@ class Libraries:
     own: tuple[str, ...] = ()  # keys of the machine's `provides`
 
 
-@dataclass(frozen=True)
+@frozen
 class Toolchain:
     cuda: Numbers
     own_toolkit: bool

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from gpulock.documents import Table, read_text
+from gpulock.frozen import frozen
 from gpulock.lockfile.model import Patch
 from gpulock.manifest.requirements import parse_requirement
 
@@ -18,7 +19,7 @@ BUILD_KEYS = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class BuildRule:
     requires: tuple[Requirement, ...] = ()
     constrains: tuple[Requirement, ...] = ()

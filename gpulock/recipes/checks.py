@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
 from gpulock.documents import Table
+from gpulock.frozen import frozen
 from gpulock.recipes.conditions import Condition, read_condition
 
 CHECK_KEYS = ("name", "when", "why", "script", "long", "ranks", "timeout", "env")
 OPTIONAL_KEYS = ("files", "why")
 
 
-@dataclass(frozen=True)
+@frozen
 class Check:
     name: str
     why: str

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from datetime import date
 from fnmatch import fnmatchcase
 from functools import cache
@@ -12,6 +11,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 
 from gpulock.documents import InvalidValue, Table
+from gpulock.frozen import frozen
 from gpulock.hardware.machine import Machine
 from gpulock.hardware.tables import Numbers, dotted
 
@@ -21,7 +21,7 @@ CONDITION_KEYS = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Subject:
     """One file of one release, on one machine."""
 
@@ -39,7 +39,7 @@ class Subject:
     released: date | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Condition:
     """All that is given must hold; a list holds if any of its items does."""
 

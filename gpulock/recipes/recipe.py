@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from packaging.utils import canonicalize_name
 
 from gpulock.documents import Table, read_toml
+from gpulock.frozen import frozen
 from gpulock.manifest.read import parse_name
 from gpulock.recipes.checks import Check, read_check, read_optional
 from gpulock.recipes.conditions import matches_any
@@ -32,7 +32,7 @@ RECIPE_KEYS = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Family:
     """Distributions that write the same files, so that an environment holds one. `name` stands for any of them."""
 
@@ -42,7 +42,7 @@ class Family:
     why: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Vendor:
     """A maker's own index, consulted for its packages alone."""
 
@@ -60,7 +60,7 @@ class Vendor:
         return matches_any(self.packages + self.companions, name)
 
 
-@dataclass(frozen=True)
+@frozen
 class Recipe:
     name: str
     names: tuple[str, ...]  # globs for the distributions that it describes

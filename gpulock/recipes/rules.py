@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from gpulock.documents import Table
+from gpulock.frozen import frozen_unique
 from gpulock.hardware.code import DeviceCode, parse_code_target
 from gpulock.hardware.tables import Numbers, numbers, parse_dotted
 from gpulock.manifest.requirements import parse_requirement
@@ -22,10 +21,10 @@ EFFECT_KEYS = (
 )
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_unique
 class Rule:
     why: str
-    when: Condition = Condition()  # noqa: RUF009 (it is frozen)
+    when: Condition = Condition()
     requires: tuple[Requirement, ...] = ()
     constrains: tuple[Requirement, ...] = ()
     drops: tuple[str, ...] = ()

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from gpulock.frozen import frozen
 from gpulock.hardware import pythons
 from gpulock.hardware.tables import Numbers, dotted
 from gpulock.index.model import Metadata, UnusableMetadata
@@ -23,7 +24,7 @@ from gpulock.solve.shelves import Shelves
 from gpulock.solve.wording import format_range
 
 
-@dataclass(frozen=True)
+@frozen
 class Inspection:
     """A candidate once its metadata is known, which may tell its CUDA version."""
 
@@ -32,7 +33,7 @@ class Inspection:
     metadata: Metadata
     wants: tuple[Want, ...] = ()
     libraries: tuple[str, ...] = ()
-    supply: supply.Libraries = supply.Libraries()  # noqa: RUF009 (it is frozen)
+    supply: supply.Libraries = supply.Libraries()
 
 
 def cuda_choice(major: int) -> Want:

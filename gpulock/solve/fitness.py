@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from gpulock.frozen import frozen
 from gpulock.hardware import cuda as toolkits
 from gpulock.hardware.code import DeviceCode
 from gpulock.hardware.gpus import INTEGRATED, Gpu, arch_of
@@ -18,7 +18,7 @@ from gpulock.solve.nodes import Rejection
 _FIRST_FORWARD_COMPATIBLE_LIBRARIES = (11,)  # cuDNN 7 and cuBLAS 10 fail on GPUs newer than themselves
 
 
-@dataclass(frozen=True)
+@frozen
 class GpuFit:
     problem: str | None = None
     driver: str | None = None

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
 from itertools import takewhile
 
 from packaging.version import Version
 
+from gpulock.frozen import frozen
 from gpulock.solve import ranges
 from gpulock.solve.explain import Explainer
 from gpulock.solve.nodes import HARDWARE, NO_WHEEL, Candidate, Node, Rejection, Want, compiling_spared
@@ -18,7 +18,7 @@ from gpulock.solve.wording import describe, like_newest, said_of
 _Demand = tuple[Node | None, Want]
 
 
-@dataclass(frozen=True)
+@frozen
 class HeldBack:
     text: str  # such as "torch 2.11.0 to 2.16.0 need driver 580 for CUDA 13; lab has 535"
     newest: str
@@ -26,7 +26,7 @@ class HeldBack:
     spares_compiling: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class _Reason:
     text: str
     by_machine: bool

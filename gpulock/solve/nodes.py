@@ -8,6 +8,7 @@ from typing import Literal
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from gpulock.frozen import frozen
 from gpulock.hardware.tables import Numbers
 from gpulock.index.model import IndexFile
 from gpulock.recipes.conditions import Subject
@@ -19,7 +20,7 @@ NEWER_PYTHON = "needs a newer Python"
 NO_WHEEL = "would have to be compiled"
 
 
-@dataclass(frozen=True)
+@frozen
 class Rejection:
     """Why a file can't be used. `text` leaves out the release, so that equal reasons merge into ranges."""
 
@@ -84,7 +85,7 @@ class Extra:
         return f"{self.base.name}[{self.name}] {self.base.version}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Value:
     """The outcome of a shared choice, such as the CUDA major. With no value: a package that nothing installs."""
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 
 from resolvelib import ResolutionTooDeep
 
 from gpulock.errors import GpulockError
+from gpulock.frozen import frozen
 from gpulock.manifest.model import Dependency
 from gpulock.solve.dependencies import Dependencies, Inspection, cuda_choice
 from gpulock.solve.nodes import Candidate, Extra, Node, Value, Want
@@ -62,13 +62,13 @@ class Solver:
         return solution
 
 
-@dataclass(frozen=True)
+@frozen
 class Failure:
     solver: Solver
     dead_end: DeadEnd
 
 
-@dataclass(frozen=True)
+@frozen
 class Solution:
     solver: Solver
     chosen: Mapping[str, Node]

@@ -17,12 +17,12 @@ import zipfile
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache as memoised
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from gpulock.frozen import frozen
 from gpulock.store.archives import DAMAGE, BadArchive, zip_members
 from gpulock.store.cache import MOVE_HINT, Cache
 from gpulock.store.disk import CHUNK, preallocate, require_space
@@ -44,7 +44,7 @@ class Member(NamedTuple):
     place: int  # a small member's offset in the pack; a large member's file name
 
 
-@dataclass(frozen=True)
+@frozen
 class UnpackedWheel:
     folder: Path
     dist_info: str

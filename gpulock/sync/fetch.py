@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
 from gpulock.errors import GpulockError
+from gpulock.frozen import frozen
 from gpulock.index.client import Indexes
 from gpulock.leftovers import abandoned, temporary_name
 from gpulock.lockfile.model import WHEELHOUSE, Lock, LockedFile, LockedTarget, Package
@@ -21,7 +21,7 @@ from gpulock.sync.supplier import BUILT_FOLDER, Supplier
 _PARTIAL = ".partial."
 
 
-@dataclass(frozen=True)
+@frozen
 class FetchOptions:
     folder: Path
     built: bool = False  # add the wheels that were built on this machine

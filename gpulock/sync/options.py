@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
+from gpulock.frozen import frozen
 from gpulock.lockfile.model import LockedTarget
 
 
-@dataclass(frozen=True)
+@frozen
 class SyncOptions:
     target: str | None = None  # by default GPULOCK_TARGET, else the best fit
     groups: Sequence[str] = ()  # besides main and dev
@@ -26,7 +27,7 @@ class SyncOptions:
     exact: bool = True
 
 
-@dataclass(frozen=True)
+@frozen
 class SyncOutcome:
     target: LockedTarget
     folder: Path

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -12,6 +11,7 @@ from packaging.utils import canonicalize_name
 from gpulock.environment.folder import read_state
 from gpulock.environment.names import DEFAULT_FOLDER
 from gpulock.errors import GpulockError, UsageError, did_you_mean
+from gpulock.frozen import frozen
 from gpulock.hardware.machine import Machine
 from gpulock.hardware.tables import numbers
 from gpulock.lockfile.model import Lock, LockedTarget
@@ -27,14 +27,14 @@ class NoTargetFits(GpulockError):
     pass
 
 
-@dataclass(frozen=True)
+@frozen
 class Choice:
     target: LockedTarget
     warning: str | None = None
     surprising: bool = False  # a GPU is here and won't be used, so even a `run` that changes nothing warns
 
 
-@dataclass(frozen=True)
+@frozen
 class Chooser:
     manifest: Manifest
     lock: Lock
