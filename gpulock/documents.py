@@ -82,7 +82,7 @@ def read_toml(path: Path) -> Table:
     return parse_toml(read_text(path), path)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str, *, flush: bool = True) -> None:
     """Replace the file in one step, keeping its permissions and any link to it."""
     path = Path(os.path.realpath(path))
     temporary = path.with_name(f".{path.name}.{temporary_name()}")
@@ -92,8 +92,9 @@ def write_text(path: Path, text: str) -> None:
     try:
         with temporary.open("wb") as file:
             file.write(text.encode())
-            file.flush()
-            os.fsync(file.fileno())
+            if flush:
+                file.flush()
+                os.fsync(file.fileno())
         if path.exists():
             temporary.chmod(path.stat().st_mode)
         temporary.replace(path)

@@ -29,7 +29,6 @@ class Elf:
     has_old_run_path: bool  # an RPATH, which comes before LD_LIBRARY_PATH and holds for what this file loads too
     versions_needed: Mapping[str, tuple[str, ...]]  # of each library: GLIBC_2.17, GLIBCXX_3.4.21...
     versions_defined: tuple[str, ...]
-    sections: Mapping[str, Span]
 
     @property
     def symbol_versions(self) -> tuple[str, ...]:
@@ -41,13 +40,12 @@ class Elf:
         return max((match[1] for match in matches if match), key=numbers, default=None)
 
 
-def read_elf(path: Path) -> Elf | None:
+def read_elf(path: Path | str) -> Elf | None:
     return parse_file(path, parse_elf)
 
 
 def parse_elf(view: View) -> Elf:
-    if view.data[: len(_MAGIC)] != _MAGIC:
-        raise Unreadable
+    _check_kind(view)
     segments = _Segments(view)
     entries = list(segments.dynamic_entries())
     tags = dict(entries)
@@ -70,14 +68,17 @@ def parse_elf(view: View) -> Elf:
         has_old_run_path=_RPATH in tags and _RUNPATH not in tags,
         versions_needed={string(library): tuple(map(string, versions)) for library, versions in asked.items()},
         versions_defined=tuple(map(string, defined)),
-        sections=_sections(view),
     )
 
 
-def mentions_symbol(path: Path, elf: Elf, symbol: str) -> bool:
+def mentions_symbol(path: Path, symbol: str) -> bool:
     """Whether the name is among those that the file offers to others or asks of them."""
-    names = elf.sections.get(".dynstr", Span(0, 0))
-    return bool(parse_file(path, lambda view: view.data.find(_encode(symbol) + b"\0", names.offset, names.end) >= 0))
+
+    def search(view: View) -> bool:
+        names = elf_sections(view).get(".dynstr", Span(0, 0))
+        return view.data.find(_encode(symbol) + b"\0", names.offset, names.end) >= 0
+
+    return bool(parse_file(path, search))
 
 
 def write_run_path(path: Path, elf: Elf, folders: Sequence[str]) -> bool:
@@ -90,6 +91,11 @@ def write_run_path(path: Path, elf: Elf, folders: Sequence[str]) -> bool:
             file.seek(span.offset)
             file.write(text + b"\0")  # the old tail stays, since linkers let a symbol's name share it
     return True
+
+
+def _check_kind(view: View) -> None:
+    if view.data[: len(_MAGIC)] != _MAGIC:
+        raise Unreadable
 
 
 def _encode(text: str) -> bytes:
@@ -115,8 +121,7 @@ class _Segments:
     def dynamic_entries(self) -> Iterator[tuple[int, int]]:
         if not self._dynamic or not self._dynamic.size:
             return
-        for offset in range(self._dynamic.offset, self._dynamic.end, 16)[:MOST_ENTRIES]:
-            tag, value = self._view.integers("QQ", offset)
+        for tag, value in self._view.rows("QQ", self._dynamic.offset, min(self._dynamic.size // 16, MOST_ENTRIES)):
             if not tag:
                 return
             yield tag, value
@@ -155,7 +160,8 @@ def _versions_defined(view: View, version: int) -> list[int]:
     raise Unreadable
 
 
-def _sections(view: View) -> dict[str, Span]:
+def elf_sections(view: View) -> dict[str, Span]:
+    _check_kind(view)
     (table,), (entry_size, entry_count, names_index) = view.integers("Q", 0x28), view.integers("HHH", 0x3A)
     if not table:
         return {}

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpulock.binaries.elf import parse_elf
+from gpulock.binaries.elf import elf_sections
 from gpulock.binaries.pe import parse_pe
 from gpulock.binaries.view import Span, Unreadable, View, parse_file
 from gpulock.frozen import frozen
@@ -50,7 +50,7 @@ def _parse_library(view: View) -> Fatbin:
     # The section `__nv_relfatbin` holds the inputs to device linking, which can claim more than the result has.
     if view.data[:2] == b"MZ":
         section = parse_pe(view).sections.get(".nv_fatb")
-    elif sections := parse_elf(view).sections:
+    elif sections := elf_sections(view):
         section = sections.get(".nv_fatbin")
     else:
         raise Unreadable  # without a section table there is no telling

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import mmap
+import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
@@ -47,6 +48,10 @@ class View:
             raise Unreadable
         return fields.unpack_from(self.data, offset)
 
+    def rows(self, layout: str, offset: int, count: int) -> Iterator[tuple[int, ...]]:
+        span = self.span(offset, count * _fields(layout).size)
+        return _fields(layout).iter_unpack(self.data[offset : span.end])
+
     def string(self, offset: int) -> str:
         if not 0 <= offset < len(self.data) or (end := self.data.find(b"\0", offset, offset + _LONGEST_STRING)) < 0:
             raise Unreadable
@@ -58,11 +63,11 @@ def _fields(layout: str) -> struct.Struct:
     return struct.Struct(f"<{layout}")
 
 
-def parse_file(path: Path, parse: Callable[[View], Result]) -> Result | None:
+def parse_file(path: Path | str, parse: Callable[[View], Result]) -> Result | None:
     try:
-        if not path.is_file():  # opening a named pipe would wait for a writer
+        if not os.path.isfile(path):  # opening a named pipe would wait for a writer
             return None
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        with open(path, "rb", buffering=0) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             return parse(View(data))
     except (Unreadable, OSError, ValueError):  # an empty file can't be mapped
         return None

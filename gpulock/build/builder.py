@@ -29,7 +29,8 @@ from gpulock.store.cache import Cache
 from gpulock.store.disk import sha256_of
 from gpulock.store.locks import exclusive
 from gpulock.store.paths import inside
-from gpulock.store.wheels import UnpackedWheel, unpack_wheel
+from gpulock.store.unpack import unpack_wheel
+from gpulock.store.wheels import UnpackedWheel
 
 BUILT_WHEELS = "built-v1"  # NAME-KEY/ holds the wheel and inputs.json
 BUILD_LOGS = "build-logs-v1"

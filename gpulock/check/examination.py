@@ -18,7 +18,7 @@ from gpulock.check.verdicts import judge
 from gpulock.frozen import frozen
 from gpulock.hardware.machine import Machine
 from gpulock.progress import Reporter, count
-from gpulock.store.wheels import processors
+from gpulock.store.disk import processors
 
 _MOST_AT_ONCE = 4  # each framework takes some hundred MB of the GPU just to start
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import ast
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -76,23 +76,23 @@ class Installed:
 def describe_interpreter(python: Path, environ: Mapping[str, str]) -> Interpreter:
     program = (Path(__file__).parent / "inside/describe.py").read_text(encoding="utf-8")
     answer = ask([python, "-Bc", program], environ)
-    lines = [line for line in answer.out.splitlines() if line.startswith('{"')] if answer.ok else []
+    lines = [line for line in answer.out.splitlines() if line.startswith("{'")] if answer.ok else []
     try:
-        facts = json.loads(lines[-1])
+        facts = ast.literal_eval(lines[-1])
         folders = [Path(folder) for folder in dict.fromkeys(facts["path"])]
         return Interpreter(python, facts["version"], Path(facts["prefix"]), folders, facts["loaded"])
-    except (IndexError, KeyError, ValueError):
+    except (IndexError, KeyError, ValueError, SyntaxError):
         said = [line for line in answer.err.splitlines() if line.strip()]
         fatal = [line for line in said if line.startswith("Fatal")]
         reason = (fatal or said or ["it is no Python"])[-1].strip()
         raise GpulockError(f"{python} does not start: {reason}") from None
 
 
-def installed_in(site: Path) -> list[Installed]:
-    """The distributions of one folder on the module path."""
+def installed_in(site: Path, only: str = "") -> list[Installed]:
+    """The distributions of one folder on the module path. With `only`, just their files whose paths hold that text."""
     anchor = site.anchor.replace(os.sep, "/")
     try:
-        found = installed_distributions(_Folder(Path(anchor), "", site.relative_to(site.anchor).as_posix()))
+        found = installed_distributions(_Folder(Path(anchor), "", site.relative_to(site.anchor).as_posix()), only)
     except OSError:
         return []
     return [

@@ -150,7 +150,7 @@ class Libraries:
         if _TAGGED_MODULE.fullmatch(name := os.path.basename(path)):
             return True
         elf = self.loader.read(path) if name.endswith(".so") else None
-        return elf is not None and mentions_symbol(Path(path), elf, f"PyInit_{name.removesuffix('.so')}")
+        return elf is not None and mentions_symbol(Path(path), f"PyInit_{name.removesuffix('.so')}")
 
     def _examine(self, package: Installed) -> Iterator[_Fault]:
         files = (

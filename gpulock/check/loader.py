@@ -50,7 +50,7 @@ class Loader:
 
     def read(self, path: str) -> Elf | None:
         if path not in self._files:
-            self._files[path] = read_elf(Path(path))
+            self._files[path] = read_elf(path)
         return self._files[path]
 
     def is_native(self, path: str) -> bool:

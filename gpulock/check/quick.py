@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from gpulock.check.expectations import locked_expectations
@@ -17,15 +18,18 @@ from gpulock.sync.plan import Plan
 
 def quick_check(plan: Plan, environ: Mapping[str, str], reporter: Reporter, machine_reporter: Reporter) -> None:
     """Warn unless Python starts and the new packages would load. The GPU and driver were compared before the sync."""
+    new = {each.name for each in plan.install if not (each.file and each.file.name.endswith("-any.whl"))}
+    is_needed = plan.target.machine.system == "linux" and bool(new)
+    with ThreadPoolExecutor(1) as beside:
+        start = beside.submit(describe_interpreter, plan.layout.python, environ)
+        installed = installed_in(plan.layout.site_packages, only=".so") if is_needed else []
     try:
-        interpreter = describe_interpreter(plan.layout.python, environ)
+        interpreter = start.result()
     except GpulockError as error:
         reporter.warn(error.message)
         return
-    new = {each.name for each in plan.install if not (each.file and each.file.name.endswith("-any.whl"))}
-    if plan.target.machine.system != "linux" or not new:
+    if not is_needed:
         return
-    installed = installed_in(plan.layout.site_packages)
     examined = [package for package in installed if package.name in new and package.libraries]
     expected = locked_expectations(plan.target, _is_optional, Status.UNVERIFIED, "gpulock sync")
     expected = replace(expected, remedy="`gpulock check` says more", loads={}, with_plugins=False)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import posixpath
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,9 +14,10 @@ from gpulock.environment.scripts import launchers, with_interpreter
 from gpulock.errors import GpulockError
 from gpulock.frozen import frozen
 from gpulock.progress import Reporter
+from gpulock.store.disk import processors
 from gpulock.store.paths import UnsafePath, normalised
 from gpulock.store.placing import Placer, write_new
-from gpulock.store.wheels import Member, UnpackedWheel, processors, record_digest
+from gpulock.store.wheels import Member, UnpackedWheel, record_digest
 
 _LARGEST_SCRIPT = 16 << 20
 _NOT_INSTALLED = ("RECORD", "RECORD.jws", "RECORD.p7s", "INSTALLER", "direct_url.json")
@@ -71,18 +71,18 @@ def wheel_contents(wheel: UnpackedWheel, layout: Layout, notes: Mapping[str, byt
 
 
 def _wheel_files(wheel: UnpackedWheel, layout: Layout, stem: str) -> dict[str, Member | Generated]:
-    files: dict[str, Member | Generated] = {}
     site, scheme = layout.site, layout.scheme(normalised(stem.partition("-")[0], stem))
-    for member in wheel.members:
-        top, _, rest = member.path.partition("/")
-        if "__pycache__/" in member.path:  # it would be run in place of the source that people can read
+    # Bytecode would be run in place of the source that people can read.
+    files: dict[str, Member | Generated] = {
+        f"{site}/{member.path}": member for member in wheel.members if "__pycache__/" not in member.path
+    }
+    for member in [each for each in wheel.members if ".data/" in each.path and "__pycache__/" not in each.path]:
+        top, kind, rest, *_ = (*member.path.split("/", 2), "")
+        if not (top.endswith(".data") and "-" in top):
             continue
-        if not (rest and top.endswith(".data") and "-" in top):
-            files[f"{site}/{member.path}"] = member
-            continue
-        kind, _, rest = rest.partition("/")
         if kind not in scheme or not rest:
             raise GpulockError(f"{stem}: `{member.path}` is in none of the folders {', '.join(scheme)}")
+        del files[f"{site}/{member.path}"]
         path = re.sub("^lib64/", "lib/", scheme[kind] + rest)  # in a virtualenv, lib64 is a link to lib
         files[_unreserved(path, stem)] = _script(wheel, member, layout.python) if kind == "scripts" else member
     return files
@@ -103,8 +103,11 @@ def _unreserved(path: str, origin: str) -> str:
 
 def _record(files: Mapping[str, Member | Generated], site: str, own_path: str) -> bytes:
     prefix, to_root = f"{site}/", "../" * (site.count("/") + 1)
-    paths = [path.removeprefix(prefix) if path.startswith(prefix) else to_root + path for path in files]
-    rows = [f"{_field(path)},{file.digest},{file.size}\n" for path, file in zip(paths, files.values(), strict=True)]
+    start = len(prefix)
+    paths = [path[start:] if path.startswith(prefix) else to_root + path for path in files]
+    if "," in (joined := "".join(paths)) or '"' in joined:
+        paths = list(map(_field, paths))
+    rows = [f"{path},{file.digest},{file.size}\n" for path, file in zip(paths, files.values(), strict=True)]
     return "".join([*rows, f"{_field(own_path)},,\n"]).encode()
 
 
@@ -134,16 +137,16 @@ def settle_overlaps(packages: Iterable[Contents], reporter: Reporter) -> list[Co
 
 def write_contents(packages: Sequence[Contents], folder: Path, reporter: Reporter) -> None:
     """Write packages that don't overlap into a folder that is ours alone."""
-    placer = Placer(reporter)
+    placer, root = Placer(reporter), f"{folder}/"
 
     def write(package: Contents) -> None:
         try:
-            _make_folders(folder, {path.rpartition("/")[0] for path in package.files})
-            files = [(file, f"{folder}/{path}") for path, file in package.files.items()]
-            placer.place(package.wheel, [(file, path) for file, path in files if isinstance(file, Member)])
-            for file, path in files:
-                if isinstance(file, Generated):
-                    write_new(path, file.content, file.executable)
+            _make_folders(root, {path.rpartition("/")[0] for path in package.files})
+            files = package.files.items()
+            placer.place(package.wheel, [(file, root + path) for path, file in files if type(file) is Member])
+            for path, file in files:
+                if type(file) is Generated:
+                    write_new(root + path, file.content, file.executable)
         except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
             clash = os.path.relpath(error.filename, folder)
             raise GpulockError(f"can't install {package.name}: `{clash}` would be both a file and a folder") from error
@@ -152,13 +155,13 @@ def write_contents(packages: Sequence[Contents], folder: Path, reporter: Reporte
         list(workers.map(write, sorted(packages, key=lambda package: -len(package.files))))
 
 
-def _make_folders(root: Path, folders: set[str]) -> None:
+def _make_folders(root: str, folders: set[str]) -> None:
     for folder in list(folders):
-        while (folder := posixpath.dirname(folder)) and folder not in folders:
+        while (folder := folder.rpartition("/")[0]) and folder not in folders:
             folders.add(folder)
     for folder in sorted(folders):
         try:
-            os.mkdir(f"{root}/{folder}")
+            os.mkdir(root + folder)
         except FileExistsError:
-            if not os.path.isdir(f"{root}/{folder}"):
+            if not os.path.isdir(root + folder):
                 raise

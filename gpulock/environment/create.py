@@ -29,9 +29,14 @@ cli_run(sys.argv[1:], setup_logging=False, env=environ)
 Variables = Mapping[str, str] | None  # an interpreter from a module may start only with that module's variables
 
 
+def uses_virtualenv(version: str) -> bool:
+    """For an older Python, its own `venv` is used."""
+    return at_least(version, _OLDEST_FOR_VIRTUALENV)
+
+
 def create_virtualenv(folder: Path, interpreter: Path, version: str, prompt: str, environ: Variables = None) -> None:
     """Files already in `folder` are kept. It runs as a process of its own, so that wheels can be placed meanwhile."""
-    if at_least(version, _OLDEST_FOR_VIRTUALENV):
+    if uses_virtualenv(version):
         scratch = folder / ".virtualenv"  # or it would keep notes in the user's home
         options = ["--no-seed", f"--app-data={scratch}", f"--python={interpreter}", f"--prompt={prompt}", folder]
         ours = os.pathsep.join(filter(None, sys.path))  # `environ` may lack the PYTHONPATH that holds gpulock

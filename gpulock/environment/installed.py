@@ -36,27 +36,29 @@ def key_note(name: str, key: str) -> dict[str, bytes]:
     return {_KEY_FILE: f"{name} {key}\n".encode()}
 
 
-def installed_distributions(layout: Layout) -> list[Distribution]:
-    """Paths are from the environment's root, and any that would leave it are dropped."""
+def installed_distributions(layout: Layout, only: str = "") -> list[Distribution]:
+    """Paths are from the environment's root, and any that would leave it are dropped, as are those without `only`."""
     try:
         entries = sorted(os.listdir(layout.site_packages))
     except (FileNotFoundError, NotADirectoryError):
         return []
-    return [_read(layout, entry) for entry in entries if entry.endswith((".dist-info", ".egg-info"))]
+    return [_read(layout, entry, only) for entry in entries if entry.endswith((".dist-info", ".egg-info"))]
 
 
-def _read(layout: Layout, entry: str) -> Distribution:
+def _read(layout: Layout, entry: str, only: str) -> Distribution:
     metadata = f"{layout.site}/{entry}"
-    folder = layout.root / metadata
+    folder = os.path.join(layout.root, metadata)
     name, version, *_ = (*entry.rpartition(".")[0].split("-"), "")
     if entry.endswith(".egg-info"):
-        files = _checked(metadata, [[line, ""] for line in _lines(folder / "installed-files.txt")])
+        files = _checked(metadata, [[line, ""] for line in _lines(f"{folder}/installed-files.txt") if only in line])
     else:
         try:
-            files = _checked(layout.site, list(csv.reader(_lines(folder / "RECORD"))))
+            files = _checked(
+                layout.site, list(csv.reader([line for line in _lines(f"{folder}/RECORD") if only in line]))
+            )
         except csv.Error:
             files = {}
-    locked_name, _, key = "".join(_lines(folder / _KEY_FILE)).partition(" ")
+    locked_name, _, key = "".join(_lines(f"{folder}/{_KEY_FILE}")).partition(" ")
     return Distribution(locked_name if key else canonicalize_name(name), version, metadata, key or None, files)
 
 
@@ -73,8 +75,10 @@ def _checked(base: str, rows: list[list[str]]) -> dict[str, str]:
     return files
 
 
-def _lines(path: Path) -> list[str]:
+def _lines(path: str) -> list[str]:
     try:
-        return path.read_text(encoding="utf-8", errors="replace").replace("\0", "").split("\n")
+        with open(path, "rb", buffering=0) as file:
+            text = file.read().decode(errors="replace").replace("\0", "")
+        return (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).split("\n")
     except OSError:
         return []

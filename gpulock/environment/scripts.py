@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import configparser
 import os
 import re
 from collections.abc import Iterator
@@ -40,6 +39,10 @@ def with_interpreter(script: bytes, python: Path) -> bytes:
 
 def launchers(entry_points: bytes, python: Path, origin: str) -> Iterator[tuple[str, bytes]]:
     """The file name and content for each command that `entry_points.txt` declares."""
+    if b"_scripts" not in entry_points:
+        return
+    import configparser
+
     parser = configparser.ConfigParser(delimiters="=", interpolation=None, strict=False)
     parser.optionxform = str  # type: ignore[assignment, method-assign]
     try:

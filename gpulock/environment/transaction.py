@@ -35,7 +35,8 @@ def commit(root: Path, files: Collection[str], trees: Collection[str], kept_fold
         "in": sorted(arriving, key=_is_metadata),
     }
     (root / _OLD).mkdir(exist_ok=True)
-    write_text(root / JOURNAL, json.dumps(journal))
+    # Flushing it flushes the names of all that is staged, which is worth the wait only if something could be lost.
+    write_text(root / JOURNAL, json.dumps(journal), flush=bool(leaving))
     for number, path in enumerate(journal["out"]):
         os.rename(root / path, root / _OLD / str(number))
     for path in journal["in"]:

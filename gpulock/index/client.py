@@ -22,7 +22,7 @@ from gpulock.index.addresses import (
     local_path,
     split_credentials,
 )
-from gpulock.index.downloads import Archive, Downloads, Wanted, WrongFile
+from gpulock.index.downloads import Archive, Downloads, Sink, Wanted, WrongFile
 from gpulock.index.filenames import possible_projects
 from gpulock.index.inspection import Inspector, check_version
 from gpulock.index.model import IndexFile, IndexUnreachable, Listing, Metadata
@@ -130,15 +130,15 @@ class Indexes:
         *,
         url: str | None = None,
         folders: Iterable[str | Path] = (),
-        scratch: Path | None = None,
+        sink: Sink | None = None,
     ) -> Path:
         """The verified archive: from the cache, else `folders`, else `url`, else its index.
 
-        With `scratch`, a path on the cache's file system, it is not added to the cache, and may be at that path.
+        With a `sink`, it is not added to the cache: if it has to be downloaded, it goes there.
         """
         places = tuple(local_path(str(folder), self.root) for folder in folders)
-        obtain = partial(self._obtain, file, advance, url, places, scratch)
-        path = self._archives.get((file, url, places, scratch), obtain).path
+        obtain = partial(self._obtain, file, advance, url, places, sink)
+        path = self._archives.get((file, url, places, sink.path if sink else None), obtain).path
         return path if path.exists() else obtain().path
 
     def _remote(self, index: str) -> Remote:
@@ -161,11 +161,11 @@ class Indexes:
         return page.listing(remote.name, project, cutoff and max(cutoff, _EARLIEST_CUTOFFS.get(project, "")))
 
     def _obtain(
-        self, file: LockedFile, advance: Advance | None, url: str | None, folders: Sequence[Path], scratch: Path | None
+        self, file: LockedFile, advance: Advance | None, url: str | None, folders: Sequence[Path], sink: Sink | None
     ) -> Archive:
         if archive := self._downloads.cached(file.sha256):
             return archive
-        wanted = Wanted(file.name, file.size, file.sha256, scratch=scratch)
+        wanted = Wanted(file.name, file.size, file.sha256, sink=sink)
         if archive := self._from_folders(wanted, folders, advance):
             return archive
         if url and is_local(url):

@@ -6,10 +6,9 @@ import hashlib
 import os
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Protocol
 
 from gpulock.errors import GpulockError
 from gpulock.frozen import frozen
@@ -26,13 +25,45 @@ if TYPE_CHECKING:
 MAX_UNKNOWN_BYTES = 32 << 30  # for a file whose size nobody stated
 
 
+class Sink(Protocol):
+    """Takes a download's bytes, and leaves a file of their length at `path`."""
+
+    path: Path
+
+    def start(self) -> None:
+        """Or start again."""
+
+    def write(self, chunk: bytes) -> object: ...
+
+    def close(self) -> None: ...
+
+
+class _File:
+    def __init__(self, path: Path, size: int | None) -> None:
+        self.path, self._size = path, size or 0
+        self._file: IO[bytes] | None = None
+
+    def start(self) -> None:
+        self.close()
+        self._file = self.path.open("wb")
+        preallocate(self._file.fileno(), self._size)
+
+    def write(self, chunk: bytes) -> None:
+        assert self._file
+        self._file.write(chunk)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+
 @frozen
 class Wanted:
     name: str
     size: int | None
     sha256: str | None
     says: str = "the lockfile"  # who stated the size and the hash
-    scratch: Path | None = None  # if it is not to be kept: where a download goes. A local file is used where it lies.
+    sink: Sink | None = None  # if it is not to be kept: where a download goes. A local file is used where it lies.
 
 
 @frozen
@@ -83,11 +114,12 @@ class Downloads:
         if is_local(url):
             return self.adopt(local_path(url), wanted, advance)
         with self.cache.staged_file() as path:
-            with path.open("xb") as file:
-                transfer = _Transfer(self.transport, file, wanted, shown(url), advance)
+            with closing(wanted.sink or _File(path, wanted.size)) as sink:
+                sink.start()
+                transfer = _Transfer(self.transport, sink, wanted, shown(url), advance)
                 self.transport.get(remote, url, transfer.consume, transfer.headers, progress=lambda: transfer.size)
-            archive = _verified(path, wanted, shown(url), transfer.digest.hexdigest)
-            return replace(archive, path=path.replace(wanted.scratch)) if wanted.scratch else self._publish(archive)
+            archive = _verified(sink.path, wanted, shown(url), transfer.digest.hexdigest)
+            return archive if wanted.sink else self._publish(archive)
 
     def adopt(self, source: Path, wanted: Wanted, advance: Advance | None = None) -> Archive:
         """Take a file from a folder. A link is safe: if the original changes later, `cached` notices."""
@@ -95,7 +127,7 @@ class Downloads:
             source.open("rb").close()
         except OSError as error:
             raise GpulockError(f"can't read {source}: {error.strerror}") from error
-        if wanted.scratch:
+        if wanted.sink:
             archive = _verified(source, wanted, str(source), lambda: sha256_of(source))
         else:
             with self.cache.staging() as folder:  # a link has its original's age, so alone it would look left over
@@ -131,8 +163,8 @@ def _verified(path: Path, wanted: Wanted, source: str, find_hash: Callable[[], s
 class _Transfer:
     """One download over as many requests as it takes, hashed as it arrives."""
 
-    def __init__(self, transport: Transport, file: IO[bytes], wanted: Wanted, source: str, advance: Advance | None):
-        self.transport, self.file, self.wanted, self.source, self.advance = transport, file, wanted, source, advance
+    def __init__(self, transport: Transport, sink: Sink, wanted: Wanted, source: str, advance: Advance | None):
+        self.transport, self.sink, self.wanted, self.source, self.advance = transport, sink, wanted, source, advance
         self.size = self.reported = 0
         self.digest = hashlib.sha256()
         self.validator: str | None = None
@@ -153,7 +185,7 @@ class _Transfer:
         for chunk in self.transport.chunks(response, raw=self.wanted.name.endswith("gz") or not is_encoded(response)):
             if self.size + len(chunk) > limit:
                 raise WrongFile(self.wanted, self.source, "size", f"at most {limit} bytes", "more")
-            self.file.write(chunk)
+            self.sink.write(chunk)
             self.digest.update(chunk)
             self.size += len(chunk)
             if self.advance and (self.size - self.reported >= 1 << 20):
@@ -170,10 +202,9 @@ class _Transfer:
                 self.resumable = False
                 raise Retry("the server resumed the download at the wrong place")
             return part[1]
-        self.file.seek(0)
-        self.file.truncate()
-        preallocate(self.file.fileno(), self.wanted.size or 0)
-        self.size, self.digest = 0, hashlib.sha256()
+        if self.size:
+            self.sink.start()
+            self.size, self.digest = 0, hashlib.sha256()
         etag = response.headers.get("etag")
         self.validator = etag if etag and not etag.startswith("W/") else response.headers.get("last-modified")
         # With neither a validator nor a hash, parts of two different files could be joined unnoticed.

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import re
-import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, TypedDict
 
@@ -17,6 +16,8 @@ from gpulock.index.legacy import lenient_requirement, repair_specifiers
 from gpulock.index.model import Metadata, RequirementLines, UnusableMetadata
 from gpulock.manifest.requirements import without_credentials
 from gpulock.store.archives import DAMAGE
+from gpulock.store.inflate import member_bytes
+from gpulock.store.zips import read_directory
 
 MAX_METADATA_BYTES = 16 << 20
 
@@ -85,17 +86,18 @@ def from_fields(fields: Fields) -> Metadata:
 
 
 def wheel_fields(wheel: Path | IO[bytes], project: str) -> Fields:
-    with reading_archive(), zipfile.ZipFile(wheel) as archive:
+    with reading_archive(), wheel.open("rb") if isinstance(wheel, Path) else nullcontext(wheel) as file:
         found = [
-            member
-            for member in archive.infolist()
-            if member.filename.endswith(".dist-info/METADATA") and member.filename.count("/") == 1
-            if f"{canonicalize_name(member.filename.partition('/')[0])}-".startswith(f"{project}-")
+            entry
+            for entry in read_directory(file, containing=b".dist-info/METADATA")
+            if entry.name.endswith(".dist-info/METADATA") and entry.name.count("/") == 1
+            if f"{canonicalize_name(entry.name.partition('/')[0])}-".startswith(f"{project}-")
         ]
         if len(found) != 1:
             raise UnusableMetadata(f"it has {'more than one' if found else 'no'} METADATA file for {project}")
-        with archive.open(found[0]) as file:
-            return header_fields(parse_headers(read_limited(file)), "wheel")
+        if found[0].size > MAX_METADATA_BYTES:
+            raise too_large()
+        return header_fields(parse_headers(member_bytes(file, found[0])), "wheel")
 
 
 def read_limited(file: IO[bytes]) -> bytes:
@@ -112,11 +114,12 @@ def too_large() -> UnusableMetadata:
 
 
 @contextmanager
-def reading_archive() -> Iterator[None]:
+def reading_archive(*also: type[Exception]) -> Iterator[None]:
     """Turns the many ways in which the standard library rejects a damaged archive into one."""
+    damage: tuple[type[Exception], ...] = (*_DAMAGE, *also)
     try:
         yield
-    except _DAMAGE as error:
+    except damage as error:
         raise UnusableMetadata(f"it is not a readable archive ({error})") from error
 
 

@@ -61,7 +61,7 @@ def read_stamp(transport: Transport, remote: Remote, url: str) -> Stamp:
 
 
 class RemoteZip(io.BytesIO):
-    """A read-only file for zipfile, which fetches ahead in the way that wheels are laid out.
+    """A read-only file that fetches ahead in the way that wheels are laid out.
 
     The directory is at the end, and METADATA usually lies just before it, behind RECORD.
     """

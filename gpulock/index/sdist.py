@@ -28,7 +28,7 @@ Files = Mapping[str, bytes]  # by path below the source's root
 
 
 def sdist_fields(archive: Path, project: str, subdirectory: str | None = None) -> Fields:
-    with reading_archive():
+    with reading_archive(tarfile.TarError):
         files = dict(_archive_files(archive, project, subdirectory))
     return _source_fields(files, project)
 

@@ -15,7 +15,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from gpulock.store.archives import BadArchive, check_limits
-from gpulock.store.wheels import processors
+from gpulock.store.disk import processors
 
 _BLOCK_MARK, _END_MARK = 0x314159265359, 0x177245385090
 _MARK_BITS, _CHECKSUM_BITS = 48, 32

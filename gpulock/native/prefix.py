@@ -20,7 +20,8 @@ from gpulock.store.cache import MOVE_HINT, Cache
 from gpulock.store.disk import require_space
 from gpulock.store.locks import exclusive
 from gpulock.store.placing import Placer
-from gpulock.store.wheels import UnpackedWheel, cached_wheel, unpack_wheel
+from gpulock.store.unpack import unpack_wheel
+from gpulock.store.wheels import UnpackedWheel, cached_wheel
 
 Download = Callable[..., Path]  # as Indexes.download: (file, advance, url=...)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gpulock.frozen import frozen
 from gpulock.hardware.pythons import python_range
-from gpulock.hardware.tables import numbers
+from gpulock.hardware.tables import dotted, numbers
 from gpulock.probe.commands import ask, folders_in, matching, text_of, which
 
 OLDEST = (3, 6)
@@ -55,9 +55,17 @@ def find_interpreter(
 
 
 def _describe(path: Path, environ: Mapping[str, str]) -> Interpreter | None:
+    if str(path) == os.path.realpath(sys.executable) and _is_ordinary_cpython():
+        return Interpreter(path, dotted(sys.version_info[:3]))
     answer = ask([path, "-I", "-S", "-c", _DESCRIBE], environ)
     found = re.fullmatch(r"(\d+\.\d+\.\d+) (.+)", answer.out) if answer.ok else None
     return Interpreter(_base_of(Path(found[2])), found[1]) if found and numbers(found[1]) >= OLDEST else None
+
+
+def _is_ordinary_cpython() -> bool:
+    """As `_DESCRIBE` asks, for the interpreter that is running."""
+    is_free_threaded = "t" in getattr(sys, "abiflags", "") or "free-threading" in sys.version
+    return sys.implementation.name == "cpython" and sys.maxsize > 2**32 and not is_free_threaded
 
 
 def _apparent_version(path: Path) -> str | None:

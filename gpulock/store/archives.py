@@ -6,23 +6,28 @@ import lzma
 import os
 import posixpath
 import shutil
-import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from gpulock.errors import GpulockError
 from gpulock.progress import format_size
 from gpulock.store.disk import CHUNK
-from gpulock.store.paths import UnsafePath, inside, normalised
+from gpulock.store.inflate import member_chunks
+from gpulock.store.paths import UnsafePath, all_normalised, inside
+from gpulock.store.zips import ENCRYPTED, Entry, read_directory
+
+if TYPE_CHECKING:
+    import tarfile
 
 MAX_UNPACKED_BYTES = 32 * 10**9
 MAX_MEMBERS = 500_000
 MAX_EXPANSION = 100  # times the archive's own size, for those that unpack to more than...
 _ALWAYS_ALLOWED_BYTES = 500 * 10**6
-DAMAGE = (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, NotImplementedError, UnicodeError)
+DAMAGE = (zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError, NotImplementedError, UnicodeError)
 
 
 class BadArchive(GpulockError):
@@ -30,51 +35,55 @@ class BadArchive(GpulockError):
         super().__init__(f"can't unpack {name}: {problem}")
 
 
+def unpacked_limit(packed: int) -> int:
+    return min(MAX_UNPACKED_BYTES, max(_ALWAYS_ALLOWED_BYTES, packed * MAX_EXPANSION))
+
+
 def check_limits(name: str, packed: int, unpacked: int, members: int) -> None:
     if members > MAX_MEMBERS:
         raise BadArchive(name, f"it holds more than the limit of {MAX_MEMBERS:,} files")
-    limit = min(MAX_UNPACKED_BYTES, max(_ALWAYS_ALLOWED_BYTES, packed * MAX_EXPANSION))
-    if unpacked > limit:
+    if unpacked > (limit := unpacked_limit(packed)):
         raise BadArchive(name, f"it unpacks to more than {format_size(limit)}, the limit for an archive of its size")
 
 
-def zip_members(archive: zipfile.ZipFile, name: str, packed: int) -> dict[str, zipfile.ZipInfo]:
+def zip_members(archive: IO[bytes], name: str) -> dict[str, Entry]:
     """The files by their checked paths, in the archive's order."""
-    members: dict[str, zipfile.ZipInfo] = {}
-    for info in sorted(archive.infolist(), key=lambda info: info.header_offset):
-        if info.filename.endswith("/"):
-            continue
-        if info.header_offset < 0:
-            raise BadArchive(name, "its directory is damaged")
-        if info.flag_bits & 1:
-            raise BadArchive(name, "it is encrypted")
-        first = members.setdefault(normalised(info.filename, name), info)
-        if (first.CRC, first.file_size) != (info.CRC, info.file_size):
-            raise BadArchive(name, f"it holds two different files named `{info.filename}`")
-    check_limits(name, packed, sum(info.file_size for info in members.values()), len(members))
+    packed = archive.seek(0, os.SEEK_END)
+    entries = [entry for entry in sorted(read_directory(archive)) if entry.name[-1:] != "/"]
+    if any(entry.flags & ENCRYPTED for entry in entries):
+        raise BadArchive(name, "it is encrypted")
+    members: dict[str, Entry] = {}
+    for path, entry in zip(all_normalised([entry.name for entry in entries], name), entries, strict=True):
+        first = members.setdefault(path, entry)
+        if first is not entry and (first.crc, first.size) != (entry.crc, entry.size):
+            raise BadArchive(name, f"it holds two different files named `{entry.name}`")
+    check_limits(name, packed, sum(entry.size for entry in members.values()), len(members))
     return members
 
 
 def extract(archive: Path, name: str, destination: Path) -> None:
     """Unpack the tar or zip file that is known as `name`. Only files, folders and links that stay inside are made."""
+    from tarfile import TarError
+
     destination.mkdir(parents=True, exist_ok=True)
     try:
         if name.lower().endswith((".zip", ".whl")):
             _extract_zip(archive, name, destination)
         else:
             _extract_tar(archive, name, destination)
-    except (*DAMAGE, FileExistsError, IsADirectoryError, NotADirectoryError) as error:
+    except (*DAMAGE, TarError, FileExistsError, IsADirectoryError, NotADirectoryError) as error:
         raise BadArchive(name, str(error).partition("\n")[0].rstrip(":")) from error
 
 
 def _extract_zip(archive: Path, name: str, destination: Path) -> None:
-    with zipfile.ZipFile(archive) as opened:
-        for path, info in zip_members(opened, name, archive.stat().st_size).items():
-            with opened.open(info) as content:
-                _write(content, inside(destination, path, name), info.external_attr >> 16)
+    with archive.open("rb") as file:
+        for path, entry in zip_members(file, name).items():
+            _write(member_chunks(file, entry), inside(destination, path, name), entry.mode)
 
 
 def _extract_tar(archive: Path, name: str, destination: Path) -> None:
+    import tarfile
+
     packed, unpacked = archive.stat().st_size, 0
     links = []
     with tarfile.open(archive) as opened:
@@ -89,7 +98,7 @@ def _extract_tar(archive: Path, name: str, destination: Path) -> None:
             elif member.issym() or member.islnk():
                 links.append(member)
             elif member.isfile() and (content := opened.extractfile(member)):
-                _write(content, path, member.mode)
+                _write(iter(partial(content.read, CHUNK), b""), path, member.mode)
                 # make and autotools go by these times. Wheels can't hold one from before 1980.
                 os.utime(path, (min(max(member.mtime, 315_619_200), 2**32),) * 2)
     _make_links(links, name, destination)
@@ -119,7 +128,7 @@ def _make_links(links: Iterable[tarfile.TarInfo], name: str, destination: Path) 
             raise UnsafePath(member_name, name)
 
 
-def _write(content: IO[bytes], path: Path, mode: int) -> None:
+def _write(chunks: Iterable[bytes], path: Path, mode: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "wb", opener=lambda path, flags: os.open(path, flags, 0o777 if mode & 0o111 else 0o666)) as file:
-        shutil.copyfileobj(content, file, CHUNK)
+        file.writelines(chunks)

@@ -10,7 +10,9 @@ import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
+from typing import IO, Any
 
 from gpulock.errors import GpulockError
 from gpulock.progress import format_size
@@ -43,12 +45,30 @@ def require_space(folder: Path, size: int, hint: str) -> None:
 
 def preallocate(descriptor: int, size: int) -> None:
     """Spare the file system from accounting for a large file block by block. The file's length stays as it is."""
-    if sys.platform == "linux" and size >= 4 * CHUNK:
-        import ctypes
+    if sys.platform == "linux" and size >= 4 * CHUNK and (fallocate := _fallocate()):
+        fallocate(descriptor, _KEEP_SIZE, 0, size)  # failing is harmless
 
-        # os.posix_fallocate would write to every block where this call is not supported. Failing is harmless.
-        if fallocate := getattr(ctypes.CDLL(None), "fallocate64", None):
-            fallocate(descriptor, _KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(size))
+
+@cache
+def _fallocate() -> Any:
+    """os.posix_fallocate would write to every block where this call is not supported."""
+    import ctypes
+
+    if function := getattr(ctypes.CDLL(None), "fallocate64", None):
+        function.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
+    return function
+
+
+def create_shared(path: Path, size: int, executable: bool) -> IO[bytes]:
+    """A new file of the cache, for `size` bytes."""
+    file = open(path, "xb", buffering=CHUNK, opener=lambda path, flags: os.open(path, flags, _shared_mode(executable)))  # noqa: SIM115
+    preallocate(file.fileno(), size)
+    return file
+
+
+def _shared_mode(executable: bool) -> int:
+    """Read-only, since an edit through a hard link would reach every environment. Windows couldn't delete that."""
+    return 0o666 if os.name == "nt" else 0o555 if executable else 0o444
 
 
 def remove_tree(folder: Path) -> None:
@@ -74,3 +94,9 @@ def sha256_of(path: Path) -> str:
         while chunk := file.read(CHUNK):
             digest.update(chunk)
     return digest.hexdigest()
+
+
+def processors() -> int:
+    """How many threads are worth running. A login node has many cores, and other users."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    return min(len(affinity(0)) if affinity else os.cpu_count() or 1, 8)

@@ -17,7 +17,8 @@ UNUSED_DAYS = 30
 _DAY = 24 * 60 * 60
 # GPULOCK_CACHE_DIR may name a folder that holds other things, so only these are ever counted or removed.
 _BUCKET = re.compile(
-    r"(archives|wheels|built|build-logs|listings|metadata|files|git|checkouts|native|conda-packages|conda-repodata)-v\d+"
+    r"(archives|wheels|built|build-logs|listings|metadata|files|git|checkouts|native|conda-packages|conda-repodata"
+    r"|virtualenvs)-v\d+"
 )
 _STAGED = re.compile(r"\d+-[0-9a-f]{12,}")
 

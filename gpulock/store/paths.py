@@ -26,6 +26,14 @@ def normalised(relative: str, origin: str = "") -> str:
     return path
 
 
+def all_normalised(paths: list[str], origin: str = "") -> list[str]:
+    """As `normalised` for each. One look at them all shows that they are plain, as an archive's nearly always are."""
+    joined = f"/{'/'.join(paths)}/"
+    if os.name != "nt" and not any(sign in joined for sign in ("//", "/./", "/../", *"\0\n\r\\:")):
+        return paths
+    return [normalised(path, origin) for path in paths]
+
+
 def inside(root: Path, relative: str, origin: str = "") -> Path:
     """`root / relative`, unless that, or a link among its folders, leads out of `root`. `origin` is for the error."""
     path = root / normalised(relative, origin)

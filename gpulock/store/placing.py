@@ -10,7 +10,6 @@ import os
 import shutil
 import sys
 from collections.abc import Iterable
-from io import FileIO
 from pathlib import Path
 
 from gpulock.errors import GpulockError
@@ -32,42 +31,44 @@ class Placer:
     def place(self, wheel: UnpackedWheel, files: Iterable[tuple[Member, str]]) -> None:
         """Give each member its destination, whose folder must exist."""
         with wheel.pack.open("rb", buffering=0) as pack:
+            source = pack.fileno()
             for member, destination in files:
-                if member.size >= LARGE:
-                    self.place_file(wheel.large_file(member), destination, member.executable)
+                _, size, _, executable, place = member
+                if size >= LARGE:
+                    self.place_file(f"{wheel.folder}/{place}", destination, executable)
                     continue
-                descriptor = _create(destination, member.executable)
+                descriptor = _create(destination, executable)
                 try:
-                    if member.size and not self._send(pack, member, descriptor):
-                        pack.seek(member.place)
-                        if len(content := pack.read(member.size)) != member.size:
+                    if size and not self._send(source, place, size, descriptor):
+                        pack.seek(place)
+                        if len(content := pack.read(size)) != size:
                             raise GpulockError(f"{wheel.pack} changed while it was being read", hints=["try again"])
                         os.lseek(descriptor, 0, os.SEEK_SET)
                         _write_all(descriptor, content)
                 finally:
                     os.close(descriptor)
 
-    def _send(self, pack: FileIO, member: Member, descriptor: int) -> bool:
+    def _send(self, source: int, start: int, size: int, descriptor: int) -> bool:
         """Copy within the kernel. After any trouble the plain way is taken, which also gives the right error."""
-        if sys.platform == "linux" and self._can_send:
+        if self._can_send:
             try:
-                return os.sendfile(descriptor, pack.fileno(), member.place, member.size) == member.size
+                return os.sendfile(descriptor, source, start, size) == size
             except OSError:
                 self._can_send = False
         return False
 
-    def place_file(self, source: Path, destination: str, executable: bool) -> None:
+    def place_file(self, source: Path | str, destination: str, executable: bool) -> None:
         if self._reflink(source, destination, executable) or (_is_binary(source) and self._link(source, destination)):
             return
         write_new(destination, b"", executable)
         shutil.copyfile(source, destination)
 
-    def _reflink(self, source: Path, destination: str, executable: bool) -> bool:
+    def _reflink(self, source: Path | str, destination: str, executable: bool) -> bool:
         if sys.platform != "linux" or not self._can_reflink:
             return False
         import fcntl
 
-        with source.open("rb") as original:
+        with open(source, "rb") as original:
             clone = os.open(destination, _NEW_FILE, 0o777 if executable else 0o666)
             try:
                 fcntl.ioctl(clone, _FICLONE, original.fileno())
@@ -79,7 +80,7 @@ class Placer:
                 os.close(clone)
         return True
 
-    def _link(self, source: Path, destination: str) -> bool:
+    def _link(self, source: Path | str, destination: str) -> bool:
         try:
             os.link(source, destination)
         except OSError as error:
@@ -113,7 +114,7 @@ def _write_all(descriptor: int, content: bytes) -> None:
         content = content[os.write(descriptor, content) :]
 
 
-def _is_binary(path: Path) -> bool:
+def _is_binary(path: Path | str) -> bool:
     """Text is what people edit in place, so it is never shared."""
-    with path.open("rb", buffering=0) as file:
+    with open(path, "rb", buffering=0) as file:
         return b"\0" in file.read(4096)

@@ -7,33 +7,25 @@ environment, so they lie end to end in one file: that halves the files made by a
 from __future__ import annotations
 
 import base64
-import csv
 import hashlib
 import json
 import os
-import re
 import time
-import zipfile
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import cache as memoised
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
 from gpulock.frozen import frozen
-from gpulock.store.archives import DAMAGE, BadArchive, zip_members
-from gpulock.store.cache import MOVE_HINT, Cache
-from gpulock.store.disk import CHUNK, preallocate, require_space
-from gpulock.store.inflate import member_chunks
+from gpulock.store.cache import Cache
+from gpulock.store.disk import CHUNK
 
 WHEELS = "wheels-v1"
 LARGE = 1 << 18
-MAX_METADATA_BYTES = 64 << 20
 _INDEX = "index.json"
 _PACK = "small"
-_RECORD_HASH = re.compile(r"sha256=[\w-]{43}")
 
 
 class Member(NamedTuple):
@@ -60,25 +52,26 @@ class UnpackedWheel:
     def read(self, member: Member) -> bytes:
         if member.size >= LARGE:
             return self.large_file(member).read_bytes()
-        with self.pack.open("rb") as pack:
+        with open(f"{self.folder}/{_PACK}", "rb", buffering=0) as pack:
             pack.seek(member.place)
             return pack.read(member.size)
 
+    def digest_of(self, member: Member) -> str:
+        """From its bytes as they are now."""
+        if member.size < LARGE:
+            return record_digest([self.read(member)])
+        with self.large_file(member).open("rb", buffering=0) as file:
+            return record_digest(iter(partial(file.read, CHUNK), b""))
+
     def is_intact(self) -> bool:
         """Whether every member has the hash that the wheel's RECORD gives. It reads them all."""
-        for member in self.members:
-            is_large = member.size >= LARGE
-            with (self.large_file(member) if is_large else self.pack).open("rb", buffering=0) as file:
-                file.seek(0 if is_large else member.place)
-                chunks = iter(partial(file.read, CHUNK), b"") if is_large else [file.read(member.size)]
-                if record_digest(chunks) != member.digest:
-                    return False
-        return True
+        return all(self.digest_of(member) == member.digest for member in self.members)
 
     def metadata_file(self, name: str) -> bytes:
         """A file of the dist-info folder, such as METADATA; empty if there is none."""
         path = f"{self.dist_info}/{name}"
-        return next((self.read(member) for member in reversed(self.members) if member.path == path), b"")
+        paths = list(map(attrgetter("path"), self.members))
+        return self.read(self.members[paths.index(path)]) if path in paths else b""
 
 
 def record_digest(chunks: Iterable[bytes]) -> str:
@@ -90,15 +83,17 @@ def record_digest(chunks: Iterable[bytes]) -> str:
 
 def cached_wheel(cache: Cache, sha256: str) -> UnpackedWheel | None:
     """The entry, if it is there and no file of it has been changed, as through a hard link."""
-    folder = cache.root / WHEELS / sha256
+    folder = f"{cache.root}/{WHEELS}/{sha256}"
     try:
-        index = json.loads((folder / _INDEX).read_bytes())
-        wheel = UnpackedWheel(folder, index["dist-info"], list(map(Member._make, index["members"])))
-        sizes = {wheel.large_file(member): member.size for member in wheel.members if member.size >= LARGE}
-        sizes[wheel.pack] = sum(member.size for member in wheel.members if member.size < LARGE)
-        for path, size in sizes.items():
-            if ((status := path.stat()).st_size, status.st_mtime) != (size, index["mtime"]):
+        with open(f"{folder}/{_INDEX}", "rb", buffering=0) as file:
+            index = json.loads(file.read())
+        sizes: dict[object, int] = {place: size for _, size, _, _, place in index["members"] if size >= LARGE}
+        members = _as_members(index["members"])
+        sizes[_PACK] = sum(map(attrgetter("size"), members)) - sum(sizes.values())
+        for name, size in sizes.items():
+            if ((status := os.stat(f"{folder}/{name}")).st_size, status.st_mtime) != (size, index["mtime"]):
                 return None
+        wheel = UnpackedWheel(Path(folder), index["dist-info"], members)
     except (OSError, ValueError, KeyError, TypeError):
         return None
     with suppress(OSError):
@@ -106,94 +101,20 @@ def cached_wheel(cache: Cache, sha256: str) -> UnpackedWheel | None:
     return wheel
 
 
-def unpack_wheel(cache: Cache, archive: Path, sha256: str, name: str = "") -> UnpackedWheel:
-    """`archive` must have been verified to have this hash. `name` is its file name, for errors."""
-    if wheel := cached_wheel(cache, sha256):
-        return wheel
-    name = name or archive.name
+def publish_wheel(cache: Cache, wheel: UnpackedWheel, sha256: str) -> UnpackedWheel:
+    """Move a wheel that was unpacked in a staging folder into its place."""
+    mtime = int(time.time()) // 2 * 2 - 2  # earlier than any edit can be, and exact on every file system
+    for path in (wheel.pack, *(wheel.large_file(member) for member in wheel.members if member.size >= LARGE)):
+        os.utime(path, (mtime, mtime))
+    index = {"dist-info": wheel.dist_info, "mtime": mtime, "members": wheel.members}
+    (wheel.folder / _INDEX).write_bytes(json.dumps(index, check_circular=False).encode())
     destination = cache.bucket(WHEELS) / sha256
-    with cache.staging() as staging:
-        try:
-            wheel = _unpack(archive, name, staging / "wheel")
-        except (*DAMAGE, csv.Error) as error:
-            raise BadArchive(name, error) from error
-        if destination.exists() and not cached_wheel(cache, sha256):
-            cache.discard(destination)
-        cache.publish(wheel.folder, destination)
+    if destination.exists() and not cached_wheel(cache, sha256):
+        cache.discard(destination)
+    cache.publish(wheel.folder, destination)
     return UnpackedWheel(destination, wheel.dist_info, wheel.members)
 
 
-def _unpack(archive: Path, name: str, folder: Path) -> UnpackedWheel:
-    with zipfile.ZipFile(archive) as opened:
-        infos = zip_members(opened, name, archive.stat().st_size)
-    require_space(folder.parent.parent.parent, sum(info.file_size for info in infos.values()), MOVE_HINT)
-    dist_info = _dist_info(infos, name)
-    wheel = UnpackedWheel(folder, dist_info, _members(archive, infos, dist_info))
-    folder.mkdir()
-    large = {wheel.large_file(member): infos[member.path] for member in wheel.members if member.size >= LARGE}
-    small = [infos[member.path] for member in wheel.members if member.size < LARGE]
-    largest_first = sorted(large, key=lambda path: -large[path].file_size)
-    tasks = [_workers().submit(_write, archive, [large[path]], path) for path in largest_first]
-    try:
-        _write(archive, small, wheel.pack)
-        for task in tasks:
-            task.result()
-    finally:
-        wait([task for task in tasks if not task.cancel()])
-    mtime = int(time.time()) // 2 * 2 - 2  # earlier than any edit can be, and exact on every file system
-    for path in (wheel.pack, *large):
-        os.utime(path, (mtime, mtime))
-    (folder / _INDEX).write_text(json.dumps({"dist-info": dist_info, "mtime": mtime, "members": wheel.members}))
-    return wheel
-
-
-def _dist_info(infos: dict[str, zipfile.ZipInfo], name: str) -> str:
-    tops = {path.partition("/")[0] for path in infos}
-    found = sorted(top for top in tops if top.endswith(".dist-info") and f"{top}/METADATA" in infos)
-    if len(found) != 1:
-        raise BadArchive(name, f"a wheel has one .dist-info folder with a METADATA file, and it has {len(found)}")
-    for file in ("METADATA", "RECORD", "WHEEL", "entry_points.txt"):
-        if (info := infos.get(f"{found[0]}/{file}")) and info.file_size > MAX_METADATA_BYTES:
-            raise BadArchive(name, f"its {file} is larger than the limit of {MAX_METADATA_BYTES >> 20} MiB")
-    return found[0]
-
-
-def _members(archive: Path, infos: dict[str, zipfile.ZipInfo], dist_info: str) -> list[Member]:
-    """The archive's hash covers every member, so the digests in its RECORD are taken over where they are usable."""
-    members = []
-    offset = 0
-    with archive.open("rb") as file:
-        record = b"".join(member_chunks(file, info)) if (info := infos.get(f"{dist_info}/RECORD")) else b""
-        rows = csv.reader(record.decode(errors="replace").splitlines())
-        declared = {(row[0], row[2]): row[1] for row in rows if len(row) == 3 and _RECORD_HASH.fullmatch(row[1])}
-        for number, (path, info) in enumerate(infos.items()):
-            size = info.file_size
-            digest = declared.get((path, str(size))) or record_digest(member_chunks(file, info))
-            executable = bool(info.external_attr >> 16 & 0o111)
-            members.append(Member(path, size, digest, executable, number if size >= LARGE else offset))
-            offset += size if size < LARGE else 0
-    return members
-
-
-def _write(archive: Path, infos: Sequence[zipfile.ZipInfo], path: Path) -> None:
-    executable = len(infos) == 1 and infos[0].external_attr >> 16 & 0o111
-    # Read-only, since an edit through a hard link would reach every environment. Windows couldn't delete such a file.
-    mode = 0o666 if os.name == "nt" else 0o555 if executable else 0o444
-    with (
-        archive.open("rb", buffering=CHUNK // 4) as source,
-        open(path, "xb", buffering=4 * CHUNK, opener=lambda path, flags: os.open(path, flags, mode)) as file,
-    ):
-        preallocate(file.fileno(), sum(info.file_size for info in infos))
-        for info in infos:
-            file.writelines(member_chunks(source, info))
-
-
-def processors() -> int:
-    """How many threads are worth running. A login node has many cores, and other users."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    return min(len(affinity(0)) if affinity else os.cpu_count() or 1, 8)
-
-
-@memoised
-def _workers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(processors(), thread_name_prefix="inflate")
+def _as_members(rows: Iterable[Sequence[object]]) -> list[Member]:
+    """`Member._make`, without a Python call for each of tens of thousands of rows."""
+    return list(map(partial(tuple.__new__, Member), rows))

@@ -12,7 +12,6 @@ from typing import Any
 from gpulock.environment import names
 from gpulock.environment.activation import finish_scripts
 from gpulock.environment.contents import Contents, settle_overlaps, wheel_contents, write_contents
-from gpulock.environment.create import create_virtualenv
 from gpulock.environment.folder import MOVE_HINT
 from gpulock.environment.installed import Distribution, key_note
 from gpulock.environment.transaction import STAGED, commit, recover
@@ -74,7 +73,7 @@ def _stage(plan: Plan, supplier: Supplier, project: Path, reporter: Reporter) ->
 def _stage_virtualenv(plan: Plan, supplier: Supplier, project: Path) -> None:
     staged = plan.layout.root / STAGED
     prompt = "".join(letter if letter.isalnum() or letter in "._-" else "_" for letter in project.name) or "gpulock"
-    create_virtualenv(staged, supplier.interpreter.path, plan.target.python, prompt, supplier.environ)
+    supplier.blueprint.create(staged, prompt)
     finish_scripts(staged, STAGED, plan.target.machine.modules)
 
 

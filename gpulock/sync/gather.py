@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import nullcontext
 from functools import partial
@@ -12,14 +12,17 @@ from pathlib import Path
 from gpulock.errors import GpulockError, SeveralErrors
 from gpulock.index.client import Indexes
 from gpulock.index.direct import source_path, write_git_source
+from gpulock.index.downloads import Sink
 from gpulock.lockfile.model import WHEELHOUSE, LockedFile, LockedTarget, Package
 from gpulock.manifest.model import Manifest
 from gpulock.native.resolve import download_url
 from gpulock.progress import Advance, count
+from gpulock.store.arrival import ArrivingWheel, EarlyMember
 from gpulock.store.cache import ARCHIVES, MOVE_HINT
-from gpulock.store.disk import require_space
+from gpulock.store.disk import processors, require_space
 from gpulock.store.locks import exclusive
-from gpulock.store.wheels import UnpackedWheel, cached_wheel, processors, unpack_wheel
+from gpulock.store.unpack import unpack_wheel
+from gpulock.store.wheels import UnpackedWheel, cached_wheel
 
 Job = Callable[[], object]
 
@@ -39,10 +42,10 @@ class Gatherer:
         self._unpacking = threading.Semaphore(processors() + 1)
 
     def file(
-        self, file: LockedFile, advance: Advance | None = None, *, url: str | None = None, scratch: Path | None = None
+        self, file: LockedFile, advance: Advance | None = None, *, url: str | None = None, sink: Sink | None = None
     ) -> Path:
         folders: list[str | Path] = [*self.folders, *(self._wheelhouses if file.index == WHEELHOUSE else ())]
-        return self.indexes.download(file, advance, url=url, folders=folders, scratch=scratch)
+        return self.indexes.download(file, advance, url=url, folders=folders, sink=sink)
 
     def source(self, package: Package, advance: Advance | None = None) -> Path:
         """The package's archive, folder or checkout."""
@@ -68,9 +71,8 @@ class Gatherer:
             if file.size <= _LARGE_WHEEL or package.source:
                 wheels[file] = self._unpack(self.source(package, advance), file)
                 return
-            with exclusive(cache.lock_file(file.sha256), self.indexes.reporter), cache.staged_file() as scratch:
-                known = cached_wheel(cache, file.sha256)
-                wheels[file] = known or self._unpack(self.file(file, advance, scratch=scratch), file)
+            with exclusive(cache.lock_file(file.sha256), self.indexes.reporter):
+                wheels[file] = cached_wheel(cache, file.sha256) or self._unpack_on_arrival(file, advance)
 
         for package in packages:
             if not (file := package.file):
@@ -84,14 +86,21 @@ class Gatherer:
         files |= {file: partial(self.file, file, url=download_url(file)) for file in native if file not in files}
         if self.indexes.offline:
             absent = [partial(files.pop(file), lambda _count: None) for file in list(files) if not self._at_hand(file)]
-            _attempt_all([*absent, *others.values()])
-            others.clear()
+            if absent or len(others) > 1:
+                _attempt_all([*absent, *others.values()])
+                others.clear()
         self._run_together(files, others.values())
         return wheels
 
-    def _unpack(self, archive: Path, file: LockedFile) -> UnpackedWheel:
+    def _unpack_on_arrival(self, file: LockedFile, advance: Advance) -> UnpackedWheel:
+        with self.indexes.cache.staging() as folder:
+            arriving = ArrivingWheel(folder, file.size)
+            archive = self.file(file, advance, sink=arriving)
+            return self._unpack(archive, file, arriving.members if archive == arriving.path else None)
+
+    def _unpack(self, archive: Path, file: LockedFile, early: Mapping[int, EarlyMember] | None = None) -> UnpackedWheel:
         with self._unpacking:
-            return unpack_wheel(self.indexes.cache, archive, file.sha256, file.name)
+            return unpack_wheel(self.indexes.cache, archive, file.sha256, file.name, early)
 
     def _at_hand(self, file: LockedFile) -> bool:
         places = [self.indexes.cache.root / ARCHIVES / file.sha256, *(folder / file.name for folder in self.folders)]

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpulock.environment.blueprint import Blueprint, find_blueprint
 from gpulock.environment.layout import Layout
 from gpulock.errors import GpulockError
 from gpulock.index.client import Indexes
@@ -19,7 +20,8 @@ from gpulock.probe.commands import ask
 from gpulock.probe.interpreters import Interpreter, find_interpreter
 from gpulock.probe.modules import NoModuleSystem, load_modules
 from gpulock.store.disk import sha256_of
-from gpulock.store.wheels import UnpackedWheel, cached_wheel, unpack_wheel
+from gpulock.store.unpack import unpack_wheel
+from gpulock.store.wheels import UnpackedWheel, cached_wheel
 from gpulock.sync.drift import check_built_wheel
 from gpulock.sync.gather import Gatherer
 
@@ -71,6 +73,10 @@ class Supplier:
             raise GpulockError(f"{path} does not start", details=answer.err.splitlines()[-2:])
         return Interpreter(path, answer.out.strip())
 
+    @cached_property
+    def blueprint(self) -> Blueprint:
+        return find_blueprint(self._cache, self.interpreter.path, self.interpreter.version, self.environ)
+
     def native(self, name: str) -> Path:
         return install_set(self._target.native[name], self.gatherer.file, self._cache, self._reporter)
 
@@ -82,7 +88,7 @@ class Supplier:
         sets = [each.build.toolchain for each in inputs if each.build] + ([RUNTIME] if with_runtime else [])
         native = [self._target.native[name] for name in self._target.native if name in sets]
         files = [file for each in native for file in missing_files(each, self._cache)]
-        interpreter = [lambda: self.interpreter] if with_interpreter else []
+        interpreter = [lambda: self.blueprint] if with_interpreter else []
         self._unpacked |= self.gatherer.gather(inputs, files, unpack=True, also=interpreter)
 
     def wheels(self, packages: Sequence[Package]) -> list[UnpackedWheel]:

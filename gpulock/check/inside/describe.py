@@ -1,11 +1,7 @@
-"""Prints where this interpreter finds modules and libraries, as one line of JSON. Run it with `python -c`."""
+"""Prints where this interpreter finds modules and libraries, as one line of Python. Run it with `python -c`."""
 
+import os  # loaded before any program starts; another import could find a namesake in the current folder
 import sys
-
-sys.path[:] = [folder for folder in sys.path if folder]  # the current folder may hold a json.py
-
-import json  # noqa: E402
-import os  # noqa: E402
 
 try:
     with open("/proc/self/maps") as maps:
@@ -16,7 +12,7 @@ except (OSError, ValueError):
 facts = {
     "version": ".".join(map(str, sys.version_info[:3])),
     "prefix": sys.prefix,
-    "path": [os.path.abspath(folder) for folder in sys.path],
+    "path": [os.path.abspath(folder) for folder in sys.path if folder],
     "loaded": loaded,
 }
-sys.stdout.write("\n" + json.dumps(facts) + "\n")
+sys.stdout.write("\n" + repr(facts).encode("ascii", "backslashreplace").decode() + "\n")
