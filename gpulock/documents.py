@@ -18,6 +18,7 @@ from gpulock.leftovers import abandoned, temporary_name
 T = TypeVar("T")
 
 MAX_HANDWRITTEN_BYTES = 1 << 20
+_USUAL_BYTES = 1 << 15  # asking for up to a limit costs a buffer of that size
 
 # What a line that is not TOML looks like, and its likely cause. The first match wins.
 _TOML_SLIPS = {
@@ -45,7 +46,8 @@ def read_text(path: Path, limit: int = MAX_HANDWRITTEN_BYTES) -> str:
     """The file's text with Unix line ends, whether it is UTF-8, has a BOM, or is UTF-16 from PowerShell."""
     try:
         with path.open("rb") as file:
-            data = file.read(limit + 1)
+            data = file.read(_USUAL_BYTES)
+            data += file.read(limit + 1 - len(data)) if len(data) == _USUAL_BYTES else b""
     except OSError as error:
         raise MalformedFile(path, f"can't be read: {error.strerror}") from error
     if len(data) > limit:

@@ -45,7 +45,7 @@ def command_module(command: str) -> ModuleType:
     return import_module(f"gpulock.cli.{'import_' if command == 'import' else command}")
 
 
-def build_parser(commands: list[str]) -> argparse.ArgumentParser:
+def build_parser(commands: list[str], *, lists_all: bool = True) -> argparse.ArgumentParser:
     """A parser that knows the options of `commands` only, so that no other command's module is imported."""
     description = "Environments that run on the GPU they were locked for."
     parser = argparse.ArgumentParser(prog="gpulock", description=description, allow_abbrev=False)
@@ -54,7 +54,8 @@ def build_parser(commands: list[str]) -> argparse.ArgumentParser:
     parser.set_defaults(directory=None, quiet=False, verbose=False)
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for command, summary in COMMANDS.items():
-        subparser = subparsers.add_parser(command, help=summary, description=summary, allow_abbrev=False)
+        if lists_all or command in commands:
+            subparser = subparsers.add_parser(command, help=summary, description=summary, allow_abbrev=False)
         if command in commands:
             command_module(command).add_arguments(subparser)
             add_common_options(subparser)
@@ -71,7 +72,9 @@ def add_common_options(parser: argparse.ArgumentParser) -> None:
 def dispatch(argv: list[str]) -> int:
     terminal = Terminal()
     try:
-        args, unknown = build_parser(_named_command(argv)).parse_known_args(argv or ["--help"])
+        named = _named_command(argv)
+        parser = build_parser(named, lists_all=not named or named != argv[:1])
+        args, unknown = parser.parse_known_args(argv or ["--help"])
         if unknown:
             hint = f"`gpulock {args.command} --help` lists what it takes"
             raise UsageError(f"unrecognized arguments: {' '.join(unknown)}", hints=[hint])

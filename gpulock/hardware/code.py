@@ -26,7 +26,7 @@ class DeviceCode:
         """How the GPU is served, if at all. PTX also needs a driver as new as the toolkit, `cuda`."""
         if not capability:  # an AMD GPU
             return None
-        if any(_cubin_serves(target, capability, cuda) for target in self.cubin):
+        if _any_cubin_serves(self.cubin, capability, cuda):
             return "cubin"
         return "ptx" if any(_ptx_serves(target, capability) for target in self.ptx) else None
 
@@ -42,6 +42,10 @@ def parse_code_target(text: str) -> str:
 
 
 @cache
+def _any_cubin_serves(targets: tuple[str, ...], capability: Numbers, cuda: Numbers) -> bool:
+    return any(_cubin_serves(target, capability, cuda) for target in targets)
+
+
 def _cubin_serves(target: str, capability: Numbers, cuda: Numbers) -> bool:
     built = numbers(target)
     if built == capability or {built, capability} == _THOR:

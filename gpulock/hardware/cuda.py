@@ -27,6 +27,7 @@ def _row(cuda: Numbers) -> dict[str, Any]:
     return _toolkits()[versions[0] if versions else min(_toolkits())]
 
 
+@cache
 def full_driver(cuda: Numbers, system: str) -> str:
     """The lowest driver that can compile this toolkit's PTX."""
     return str(_row(cuda)["windows" if system == "windows" else "linux"])
@@ -67,6 +68,7 @@ def first_toolkit(capability: Numbers) -> Numbers:
     return numbers(known[dotted(capability)].get("first", "8.0")) if dotted(capability) in known else max(_toolkits())
 
 
+@cache
 def has_dropped(cuda: Numbers, capability: Numbers) -> bool:
     last = load("cuda")["capabilities"].get(dotted(capability), {}).get("last")
     return last is not None and cuda > numbers(last)
@@ -74,8 +76,13 @@ def has_dropped(cuda: Numbers, capability: Numbers) -> bool:
 
 def compiles_for(cuda: Numbers, capability: Numbers) -> bool:
     """Whether the toolkit (for a bare major, its last release) has this capability as a target."""
-    newest = (toolkit_versions(cuda) or [cuda])[-1]
+    newest = _last_release(cuda)
     return newest >= first_toolkit(capability) and not has_dropped(newest, capability)
+
+
+@cache
+def _last_release(cuda: Numbers) -> Numbers:
+    return (toolkit_versions(cuda) or [cuda])[-1]
 
 
 @cache

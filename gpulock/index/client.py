@@ -156,7 +156,7 @@ class Indexes:
     def _list(self, remote: Remote, project: str) -> Listing:
         page = self._pages.page(remote, project, refresh=self._refresh, optional=remote.vendor)
         cutoff = None if remote.vendor else self._cutoff  # a vendor's times are those of its storage, not of releases
-        if cutoff and page.releases and not any(uploaded for _, uploaded, _, _ in page.releases):
+        if cutoff and page.uploads and not any(page.uploads):
             self.reporter.warn(f"index `{remote.name}` gives no upload times, so exclude-newer can't apply to it")
         return page.listing(remote.name, project, cutoff and max(cutoff, _EARLIEST_CUTOFFS.get(project, "")))
 

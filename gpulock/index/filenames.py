@@ -12,6 +12,7 @@ from packaging.version import Version
 SDIST_SUFFIXES = (".tar.gz", ".zip", ".tar.bz2", ".tgz", ".tar.xz", ".tar")
 
 _WHEEL = re.compile(r"(\w[\w.]*)-([\w.+!]+)(?:-\d[\w.]*)?-\w[\w.]*-\w[\w.]*-\w[\w.]*\.whl", re.ASCII)
+_USUAL_SDIST = re.compile(r"(\w[\w.]*)-([\w.+!]+)\.tar\.gz", re.ASCII)
 _PLAIN_NAME = re.compile(r"\w[\w.+!-]*", re.ASCII)
 
 _normalised = lru_cache(maxsize=4096)(canonicalize_name)
@@ -22,6 +23,8 @@ def file_version(name: str, project: str) -> str | None:
     """The version in the name of one of this project's wheels or sdists."""
     if wheel := _WHEEL.fullmatch(name):
         return _version_of(wheel[1], wheel[2], project)
+    if sdist := _USUAL_SDIST.fullmatch(name):
+        return _version_of(sdist[1], sdist[2], project)
     suffix = next((suffix for suffix in SDIST_SUFFIXES if name.endswith(suffix)), None)
     if suffix and _PLAIN_NAME.fullmatch(name):
         for prefix, version in _splits(name.removesuffix(suffix)):
@@ -40,7 +43,7 @@ def _splits(stem: str) -> Iterator[tuple[str, str]]:
     return ((stem[: dash.start()], stem[dash.end() :]) for dash in re.finditer("-", stem))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1 << 14)
 def _version_of(name: str, version: str, project: str) -> str | None:
     try:
         return version if _normalised(name) == project and parse_version(version) else None

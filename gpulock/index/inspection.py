@@ -10,7 +10,7 @@ from packaging.version import Version
 from gpulock.errors import GpulockError
 from gpulock.index.addresses import Remote, is_local, local_path, origin
 from gpulock.index.downloads import Archive, Downloads, Wanted
-from gpulock.index.metadata import MAX_METADATA_BYTES, Fields, from_fields, header_fields, parse_headers, wheel_fields
+from gpulock.index.metadata import MAX_METADATA_BYTES, Fields, from_fields, header_fields, parse_headers
 from gpulock.index.model import IndexFile, Metadata, OtherProject, UnusableMetadata
 from gpulock.index.ranges import NoRanges, RemoteZip, Stamp, read_stamp
 from gpulock.index.records import Once, Records
@@ -107,6 +107,8 @@ class Inspector:
             from gpulock.index.sdist import sdist_fields
 
             return sdist_fields(self.archive(remote, file).path, file.project, subdirectory)
+        from gpulock.index.packed import wheel_fields
+
         if is_local(file.url):
             return wheel_fields(local_path(file.url), file.project)
         fields = (
@@ -129,6 +131,8 @@ class Inspector:
         return None
 
     def _by_range(self, remote: Remote, file: IndexFile) -> Fields | None:
+        from gpulock.index.packed import wheel_fields
+
         # Ranges are counted from the start, with the size in hand: some stores ignore "the last N bytes".
         size = file.size or self._stamp(remote, file).size or 0
         if size > _SMALL_WHEEL and origin(file.url) not in self._without_ranges:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
-from typing import IO, TypedDict
+from collections.abc import Iterable
+from typing import TypedDict
 
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -15,13 +13,9 @@ from packaging.version import Version
 from gpulock.index.legacy import lenient_requirement, repair_specifiers
 from gpulock.index.model import Metadata, RequirementLines, UnusableMetadata
 from gpulock.manifest.requirements import without_credentials
-from gpulock.store.archives import DAMAGE
-from gpulock.store.inflate import member_bytes
-from gpulock.store.zips import read_directory
 
 MAX_METADATA_BYTES = 16 << 20
 
-_DAMAGE = (*DAMAGE, OSError, RuntimeError, ValueError, OverflowError)
 _HEADER = re.compile(r"^([\w-]+):(.*(?:\n[ \t].*)*)", re.MULTILINE)
 _NAME = r"[A-Za-z0-9]+(?:[._-][A-Za-z0-9]+)*"
 _CLAUSE = r"(?:[<>]=?|[=!]=) ?[0-9]{1,9}(?:\.[0-9]{1,9})*"
@@ -85,42 +79,8 @@ def from_fields(fields: Fields) -> Metadata:
     )
 
 
-def wheel_fields(wheel: Path | IO[bytes], project: str) -> Fields:
-    with reading_archive(), wheel.open("rb") if isinstance(wheel, Path) else nullcontext(wheel) as file:
-        found = [
-            entry
-            for entry in read_directory(file, containing=b".dist-info/METADATA")
-            if entry.name.endswith(".dist-info/METADATA") and entry.name.count("/") == 1
-            if f"{canonicalize_name(entry.name.partition('/')[0])}-".startswith(f"{project}-")
-        ]
-        if len(found) != 1:
-            raise UnusableMetadata(f"it has {'more than one' if found else 'no'} METADATA file for {project}")
-        if found[0].size > MAX_METADATA_BYTES:
-            raise too_large()
-        return header_fields(parse_headers(member_bytes(file, found[0])), "wheel")
-
-
-def read_limited(file: IO[bytes]) -> bytes:
-    parts, size = [], 0
-    while part := file.read(1 << 20):
-        parts.append(part)
-        if (size := size + len(part)) > MAX_METADATA_BYTES:
-            raise too_large()
-    return b"".join(parts)
-
-
 def too_large() -> UnusableMetadata:
     return UnusableMetadata(f"its metadata is larger than the limit of {MAX_METADATA_BYTES >> 20} MiB")
-
-
-@contextmanager
-def reading_archive(*also: type[Exception]) -> Iterator[None]:
-    """Turns the many ways in which the standard library rejects a damaged archive into one."""
-    damage: tuple[type[Exception], ...] = (*_DAMAGE, *also)
-    try:
-        yield
-    except damage as error:
-        raise UnusableMetadata(f"it is not a readable archive ({error})") from error
 
 
 def _requirements(lines: Iterable[str], only_a_guess: bool = False) -> RequirementLines:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -12,11 +11,11 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from gpulock.errors import GpulockError
-from gpulock.frozen import frozen
+from gpulock.frozen import frozen, frozen_unique
 from gpulock.index.legacy import lenient_requirement
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen_unique
 class IndexFile:
     """A wheel or an sdist. Each is made once, and compared by identity."""
 
@@ -38,17 +37,34 @@ class IndexFile:
         return self.name.endswith(".whl")
 
 
+@frozen_unique
+class ReleaseFiles:
+    names: Sequence[str]  # which tell most files apart from the few that are worth reading
+    files: Sequence[IndexFile]
+
+    @classmethod
+    def of(cls, files: Sequence[IndexFile]) -> ReleaseFiles:
+        return cls([file.name for file in files], files)
+
+
 class ListedRelease:
     """The files of one version on one index. There is at least one, and they are read when first asked for."""
 
     __slots__ = ("_files", "_read", "index", "project", "version")
 
-    def __init__(self, index: str, project: str, version: Version, read: Callable[[], Sequence[IndexFile]]) -> None:
+    def __init__(self, index: str, project: str, version: Version, read: Callable[[], ReleaseFiles]) -> None:
         self.index, self.project, self.version, self._read = index, project, version, read
-        self._files: list[Sequence[IndexFile]] = []
+        self._files: list[ReleaseFiles] = []
+
+    @property
+    def names(self) -> Sequence[str]:
+        return self._once().names
 
     @property
     def files(self) -> Sequence[IndexFile]:
+        return self._once().files
+
+    def _once(self) -> ReleaseFiles:
         if not self._files:
             self._files.append(self._read())  # if two threads both read, both get the first's objects
         return self._files[0]
@@ -57,8 +73,9 @@ class ListedRelease:
 class Listing(Sequence[IndexFile]):
     """A project's files, oldest release first. Going by `releases`, newest first, reads only what is needed."""
 
-    def __init__(self, releases: Iterable[ListedRelease]) -> None:
-        self.releases = tuple(releases)
+    def __init__(self, releases: Sequence[ListedRelease], has_labels: bool) -> None:
+        self.releases = releases
+        self.has_labels = has_labels  # whether any version has a local label, such as +cu126
 
     @classmethod
     def of(cls, files: Iterable[IndexFile]) -> Listing:
@@ -67,8 +84,11 @@ class Listing(Sequence[IndexFile]):
         by_version: dict[Version, list[IndexFile]] = {}
         for file in sorted(files, key=lambda file: file.version, reverse=True):
             by_version.setdefault(file.version, []).append(file)
-        groups = by_version.items()
-        return cls(ListedRelease(same[0].index, same[0].project, key, partial(tuple, same)) for key, same in groups)
+        releases = [
+            ListedRelease(same[0].index, same[0].project, version, partial(ReleaseFiles.of, same))
+            for version, same in by_version.items()
+        ]
+        return cls(releases, any(version.local for version in by_version))
 
     def __iter__(self) -> Iterator[IndexFile]:
         return (file for release in reversed(self.releases) for file in release.files)
@@ -123,6 +143,10 @@ class IndexUnreachable(GpulockError):
     def __init__(self, index: str, message: str, *hints: str) -> None:
         super().__init__(message, hints=hints)
         self.index = index
+
+
+class MalformedListing(ValueError):
+    pass
 
 
 class UnusableMetadata(GpulockError):

@@ -6,15 +6,16 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from gpulock.index.addresses import Remote, is_local, is_loopback, local_path, shown, split_credentials
 from gpulock.index.filenames import file_version
-from gpulock.index.listing import Page, make_page, parse_page
-from gpulock.index.model import IndexUnreachable
-from gpulock.index.parsing import MalformedListing
-from gpulock.index.records import Records
+from gpulock.index.listing import Page
+from gpulock.index.model import IndexUnreachable, MalformedListing
+from gpulock.index.page_store import Answer, PageStore
+from gpulock.index.records import Once
 from gpulock.index.transport import Refused, Transport
 from gpulock.manifest.model import DEFAULT_INDEX
 from gpulock.store.cache import Cache
@@ -28,44 +29,43 @@ FRESH_SECONDS = 600
 _ACCEPT = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.2, text/html;q=0.1"
 
 
-class _Answer(NamedTuple):
-    page: Page
-    fetched: float
-    lifetime: int
-    etag: str | None
-
-    @property
-    def is_fresh(self) -> bool:
-        return 0 <= time.time() - self.fetched < self.lifetime
-
-
 class Pages:
     def __init__(self, transport: Transport, cache: Cache) -> None:
         self.transport = transport
-        self.records = Records(cache, "listings-v2")
+        self._store = PageStore(cache)
+        self._mended: Once[Page] = Once()
 
     def cached(self, remote: Remote, project: str) -> Page:
         """What the page last said, however long ago."""
-        answer = self._read(_page_url(remote, project))
+        answer = self._read(remote, project)
         return answer.page if answer else Page()
 
     def page(self, remote: Remote, project: str, *, refresh: bool = False, optional: bool = False) -> Page:
         if is_local(remote.url):
             return _local_page(remote, project)
-        url = _page_url(remote, project)
-        answer = self._read(url)
-        if not (answer and (self.transport.offline or (answer.is_fresh and not refresh))):
-            answer = self._fetch(remote, url, project, answer, optional)
-            page = answer.page
-            head = [answer.fetched, answer.lifetime, answer.etag, page.base, page.releases]
-            self.records.write(url, head, page.packed)
-        return answer.page
+        url, old = _page_url(remote, project), self._read(remote, project)
+        if old and (self.transport.offline or (old.is_fresh and not refresh)):
+            return old.page
+        answer = self._fetch(remote, url, project, old, optional)
+        if old and answer.page is old.page:
+            self._store.renew(url, answer)
+            return old.page
+        return self._store.write(url, answer, partial(self._mend, remote, project))
 
-    def _read(self, url: str) -> _Answer | None:
-        head, packed = self.records.read_with_bytes(url)
-        return _Answer(Page(head[3], head[4], packed), *head[:3]) if head else None
+    def _read(self, remote: Remote, project: str) -> Answer | None:
+        return self._store.read(_page_url(remote, project), partial(self._mend, remote, project))
 
-    def _fetch(self, remote: Remote, url: str, project: str, old: _Answer | None, optional: bool) -> _Answer:
+    def _mend(self, remote: Remote, project: str) -> Page:
+        """The page from its server, in place of a record that proved to be damaged."""
+
+        def fetch() -> Page:
+            answer = self._fetch(remote, url, project, None, remote.vendor)
+            self._store.write(url, answer, Page)
+            return answer.page
+
+        return self._mended.get(url := _page_url(remote, project), fetch)
+
+    def _fetch(self, remote: Remote, url: str, project: str, old: Answer | None, optional: bool) -> Answer:
         headers = {"Accept": _ACCEPT} | ({"If-None-Match": old.etag} if old and old.etag else {})
         secrets = []
 
@@ -76,7 +76,7 @@ class Pages:
                 self.transport.learn(remote, link, credentials)
             return link
 
-        def consume(response: httpx.Response) -> _Answer:
+        def consume(response: httpx.Response) -> Answer:
             body = self.transport.body(response, MAX_LISTING_BYTES)
             lifetime = _lifetime(remote, response.headers.get("cache-control", ""))
             if response.status_code == 304 and old and old.etag:
@@ -85,23 +85,25 @@ class Pages:
                 raise _unusable(remote, url, f"the server answered {response.status_code}")
             kind = response.headers.get("content-type", "")
             page = _parse(remote, body, kind, str(response.url), project, without_secret)
-            if not page.releases and body and re.search(rb"(?i)type=[\"']?password", body):
+            if not page.versions and body and re.search(rb"(?i)type=[\"']?password", body):
                 raise _unusable(remote, url, "it is a sign-in page")
             if secrets:  # the cache won't hold them, so every run has to be told again
-                return _Answer(page, time.time(), 0, None)
-            return _Answer(page, time.time(), lifetime, response.headers.get("etag"))
+                return Answer(page, time.time(), 0, None)
+            return Answer(page, time.time(), lifetime, response.headers.get("etag"))
 
         try:
             return self.transport.get(remote, url, consume, lambda: headers, optional=optional)
         except Refused as refusal:
             # Vendors serve static files from buckets, which answer 403 for a key that they lack.
             if refusal.status in (404, 410) or (refusal.status == 403 and remote.vendor):
-                return _Answer(Page(), time.time(), _lifetime(remote, ""), None)
+                return Answer(Page(), time.time(), _lifetime(remote, ""), None)
             raise
 
 
 def folder_page(folders: Iterable[Path], project: str) -> Page:
     """The project's files that lie directly in these folders. Of two with one name, the first wins."""
+    from gpulock.index.sorting import make_page
+
     paths = (folder / name for folder in folders for name in sorted(os.listdir(folder)) if file_version(name, project))
     return make_page(
         ({"filename": each.name, "url": each.as_uri()} for each in paths if each.is_file()), "file:", project
@@ -142,6 +144,8 @@ def _parse(
     project: str,
     without_secret: Callable[[str], str] = str,
 ) -> Page:
+    from gpulock.index.sorting import parse_page
+
     if body is None:
         raise _unusable(remote, url, f"it is larger than the limit of {MAX_LISTING_BYTES >> 20} MiB")
     try:

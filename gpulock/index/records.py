@@ -5,14 +5,16 @@ from __future__ import annotations
 import hashlib
 import json
 import threading
+import zlib
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 from gpulock.errors import GpulockError
 from gpulock.store.cache import Cache
-from gpulock.store.fastzlib import zlib
 
 T = TypeVar("T")
+
+_READ_AT_ONCE = 32 << 10
 
 
 class Once(Generic[T]):
@@ -38,34 +40,53 @@ class Once(Generic[T]):
 
 
 class Records:
-    """JSON values in one bucket of the cache, each perhaps followed by bytes. A damaged record counts as absent."""
+    """JSON values in one bucket of the cache. A damaged one counts as absent.
+
+    A value may be followed by an attachment, which is read in parts and which its owner checks.
+    """
 
     def __init__(self, cache: Cache, bucket: str) -> None:
         self.cache = cache
         self.bucket = bucket
 
     def read(self, key: str) -> Any:
-        return self.read_with_bytes(key)[0]
-
-    def read_with_bytes(self, key: str) -> tuple[Any, bytes | memoryview]:
         try:
-            with open(f"{self.cache.root}/{self.bucket}/{digest(key)}", "rb", buffering=0) as file:
-                data = file.read()
+            with open(self._path(key), "rb", buffering=_READ_AT_ONCE) as file:
+                return _decoded(file.readline())
+        except OSError:
+            return None
+
+    def read_whole(self, key: str) -> tuple[Any, bytes]:
+        try:
+            with open(self._path(key), "rb") as file:
+                return _decoded(file.readline()), file.read()
         except OSError:
             return None, b""
-        if len(data) <= 8 or data[:8] != _checksum(memoryview(data)[8:]):
-            return None, b""
-        end = data.find(b"\n") % (len(data) + 1)
-        return json.loads(data[8:end]), memoryview(data)[end + 1 :]
 
-    def write(self, key: str, value: object, rest: bytes | memoryview = b"") -> None:
+    def read_part(self, key: str, start: int, size: int) -> bytes:
+        """Of the attachment; short or empty if that is damaged."""
+        try:
+            with open(self._path(key), "rb", buffering=_READ_AT_ONCE) as file:
+                file.seek(len(file.readline()) + start)
+                return file.read(size)
+        except OSError:
+            return b""
+
+    def write(self, key: str, value: object, attachment: bytes = b"") -> None:
         head = json.dumps(value, separators=(",", ":"), check_circular=False).encode() + b"\n"
-        self.cache.write(self.cache.bucket(self.bucket) / digest(key), _checksum(head, rest) + head, rest)
+        self.cache.write(self.bucket, digest(key), _checksum(head) + head, attachment)
+
+    def _path(self, key: str) -> str:
+        return f"{self.cache.root}/{self.bucket}/{digest(key)}"
 
 
 def digest(key: str) -> str:
     return hashlib.sha256(key.encode(errors="replace")).hexdigest()[:40]
 
 
-def _checksum(head: bytes | memoryview, rest: bytes | memoryview = b"") -> bytes:
-    return b"%08x" % zlib.crc32(rest, zlib.crc32(head))
+def _decoded(line: bytes) -> Any:
+    return json.loads(line[8:].decode()) if len(line) > 8 and line[:8] == _checksum(line[8:]) else None
+
+
+def _checksum(head: bytes) -> bytes:
+    return b"%08x" % zlib.crc32(head)

@@ -14,8 +14,9 @@ import tomli
 from packaging.utils import canonicalize_name
 
 from gpulock.index.legacy import lenient_requirement
-from gpulock.index.metadata import Fields, header_fields, parse_headers, read_limited, reading_archive
+from gpulock.index.metadata import Fields, header_fields, parse_headers
 from gpulock.index.model import UnusableMetadata
+from gpulock.index.packed import read_limited, reading_archive
 from gpulock.index.setup_script import written_setup_requires
 from gpulock.store.archives import BadArchive, check_limits
 

@@ -75,6 +75,7 @@ class Transport:
         self._idle: dict[str, list[httpx.Client]] = defaultdict(list)
         self._tls: ssl.SSLContext | None = None
         self._certificates_loaded = False
+        self._has_proxy: bool | None = None
         self._down: dict[tuple[str, bool], str] = {}
         self._learned: dict[tuple[str, str], Credentials] = {}
 
@@ -192,15 +193,23 @@ class Transport:
 
     def _new_client(self) -> httpx.Client:
         import ssl
+        from urllib.request import getproxies
 
-        import httpcore
         import httpx
 
-        httpcore.HTTP11Connection.READ_NUM_BYTES = CHUNK  # at its 64 KiB, a fast network is held up by Python
+        from gpulock.index.connections import Connections
+
         self._tls = self._tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if self._has_proxy is None:
+            self._has_proxy = bool(getproxies().keys() & {"http", "https", "all"})
+        if self._has_proxy:
+            import httpcore
+
+            httpcore.HTTP11Connection.READ_NUM_BYTES = CHUNK  # at its 64 KiB, a fast network is held up by Python
         try:
             return httpx.Client(
                 verify=self._tls,
+                transport=None if self._has_proxy else Connections(self._tls),
                 follow_redirects=True,
                 headers={"User-Agent": f"gpulock/{__version__}"},
                 event_hooks={"request": [self._load_certificates]},
@@ -211,7 +220,7 @@ class Transport:
 
     def _load_certificates(self, request: httpx.Request) -> None:
         """Only at the first https request, since it takes as long as several requests."""
-        if request.url.scheme != "https" or self._tls is None:
+        if self._certificates_loaded or request.url.scheme != "https" or self._tls is None:
             return
         with self._lock:
             if not self._certificates_loaded:

@@ -76,11 +76,11 @@ class EntryMaker:
         )
 
     def packages(self, solution: Solution, previous: Sequence[Package]) -> tuple[Package, ...]:
-        candidates = list(solution.candidates.values())
-        with ThreadPoolExecutor(_HASHING_THREADS) as pool:
-            bare = dict(
-                zip(solution.candidates, pool.map(self._catalog.package, (c.file for c in candidates)), strict=True)
-            )
+        files = {key: candidate.file for key, candidate in solution.candidates.items()}
+        if unmeasured := [file for file in files.values() if not (file.size and file.sha256)]:
+            with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+                list(pool.map(self._catalog.package, unmeasured))  # the catalog keeps what it finds out
+        bare = {key: self._catalog.package(file) for key, file in files.items()}
         edges: dict[str, set[str]] = {key: set() for key in bare}
         names: dict[str, set[str]] = {key: set() for key in bare}
         for parent, want in solution.demands():

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from datetime import date
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, lru_cache
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
@@ -68,16 +69,16 @@ class Condition:
             and self.kind in (None, subject.kind)
             and self.index in (None, subject.index)
             and self.role in (None, subject.role)
-            and _globbed(self.backend, subject.backend)
-            and _globbed(self.name, subject.name)
-            and _globbed(self.platform, machine.platform)
-            and _globbed(self.flavour, subject.version.local or "")
-            and _globbed(self.compiler, machine.compiler or "")
-            and _within(self.version, [subject.version.public])
-            and _within(self.python, [subject.python])
-            and _within(self.cuda, [dotted(subject.cuda)] if subject.cuda else [])
-            and _within(self.gpu, [dotted(gpu.capability) for gpu in machine.gpus if gpu.capability])
-            and not any(matches_any(self.not_extra, extra) for extra in subject.asked_extras)
+            and (not self.name or _matches_any(self.name, subject.name))
+            and (not self.backend or subject.backend in self.backend)
+            and (not self.platform or _matches_any(self.platform, machine.platform))
+            and (not self.flavour or _matches_any(self.flavour, subject.version.local or ""))
+            and (not self.compiler or _matches_any(self.compiler, machine.compiler or ""))
+            and (not self.version or _within(self.version, [subject.version.public]))
+            and (not self.python or _within(self.python, [subject.python]))
+            and (not self.cuda or _within(self.cuda, [dotted(subject.cuda)] if subject.cuda else []))
+            and (not self.gpu or _within(self.gpu, (dotted(gpu.capability) for gpu in machine.gpus if gpu.capability)))
+            and not (self.not_extra and any(_matches_any(self.not_extra, extra) for extra in subject.asked_extras))
             and self.provides in (None, *machine.provides)
             and self.lacks not in machine.provides
             and (not self.released_before or (subject.released or date.max) < self.released_before)
@@ -85,26 +86,28 @@ class Condition:
 
 
 def matches_any(globs: Iterable[str], text: str) -> bool:
-    whole, starts, others = _sorted_globs(tuple(globs))
-    return (
-        text in whole or text.startswith(starts) or (bool(others) and any(fnmatchcase(text, glob) for glob in others))
-    )
+    return _matches_any(tuple(globs), text)
+
+
+@lru_cache(maxsize=1 << 14)
+def _matches_any(globs: tuple[str, ...], text: str) -> bool:
+    whole, starts, patterns = _sorted_globs(globs)
+    if text in whole or text.startswith(starts):
+        return True
+    return any(text.startswith(start) and fnmatchcase(text, glob) for start, glob in patterns)
 
 
 @cache
-def _sorted_globs(globs: tuple[str, ...]) -> tuple[frozenset[str], tuple[str, ...], tuple[str, ...]]:
-    """Plain names, prefixes, and the few that need a pattern, which is slow to compile."""
-    simple = [glob for glob in globs if not {*glob.removesuffix("*")} & {*"*?["}]
-    starts = tuple(glob[:-1] for glob in simple if glob.endswith("*"))
-    return frozenset(simple), starts, tuple(glob for glob in globs if glob not in simple)
+def _sorted_globs(globs: tuple[str, ...]) -> tuple[frozenset[str], tuple[str, ...], list[tuple[str, str]]]:
+    """Plain names, prefixes, and the few that need a pattern, which is slow to compile, each with its plain start."""
+    starts = {glob: re.split(r"[*?[]", glob, maxsplit=1)[0] for glob in globs}
+    whole = frozenset(glob for glob, start in starts.items() if glob == start)
+    prefixes = tuple(start for glob, start in starts.items() if glob == f"{start}*")
+    return whole, prefixes, [(start, glob) for glob, start in starts.items() if glob not in (start, f"{start}*")]
 
 
-def _globbed(globs: tuple[str, ...], text: str) -> bool:
-    return not globs or matches_any(globs, text)
-
-
-def _within(ranges: tuple[SpecifierSet, ...], versions: list[str]) -> bool:
-    return not ranges or any(each.contains(version, prereleases=True) for each in ranges for version in versions)
+def _within(ranges: tuple[SpecifierSet, ...], versions: Iterable[str]) -> bool:
+    return any(each.contains(version, prereleases=True) for version in versions for each in ranges)
 
 
 def parse_range(text: str) -> SpecifierSet:

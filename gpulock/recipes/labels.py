@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 
 from gpulock.hardware.tables import Numbers
 
@@ -12,6 +13,7 @@ _CPU = re.compile(r"(?:^|[-.]|(?<=\d))cpu(?:$|[-.])")
 _FIRST_TWO_DIGIT_MINOR = 60  # cu92 is 9.2, and cu12 is CUDA 12
 
 
+@lru_cache(maxsize=4096)
 def cuda_in(label: str) -> Numbers:
     """(12, 6) for `cu126`, (9, 2) for `cuda92`, (12,) for `cu12` or `cuda12x`; empty if it names no CUDA."""
     if not (match := _CUDA.search(label)):
@@ -21,8 +23,8 @@ def cuda_in(label: str) -> Numbers:
 
 
 def names_rocm(label: str) -> bool:
-    return bool(_ROCM.search(label))
+    return "rocm" in label and bool(_ROCM.search(label))
 
 
 def names_cpu(label: str) -> bool:
-    return bool(_CPU.search(label))
+    return "cpu" in label and bool(_CPU.search(label))

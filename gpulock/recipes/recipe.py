@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
 
 from packaging.utils import canonicalize_name
 
 from gpulock.documents import Table, read_toml
 from gpulock.frozen import frozen
+from gpulock.lazy import Mapped
 from gpulock.manifest.read import parse_name
 from gpulock.recipes.checks import Check, read_check, read_optional
 from gpulock.recipes.conditions import matches_any
 from gpulock.recipes.rules import Rule, read_rule
-
-T = TypeVar("T")
 
 RECIPE_KEYS = (
     "names",
@@ -76,28 +74,13 @@ class Recipe:
     optional: tuple[str, ...] = ()  # globs for binaries that the package can do without
 
 
-class _Later(Sequence[T]):
-    def __init__(self, read: Callable[[Table], T], rows: Sequence[Table]) -> None:
-        self._read, self._rows = read, rows
-        self._done: dict[None, tuple[T, ...]] = {}  # setdefault gives two threads the same objects
-
-    def __iter__(self) -> Iterator[T]:
-        return iter(self._done.get(None) or self._done.setdefault(None, tuple(map(self._read, self._rows))))
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, position: Any) -> Any:
-        return [*self][position]
-
-
 def read_recipe(path: Path, *, is_tested: bool = False) -> Recipe:
     """The rules and checks of a recipe that is known to be well formed are read only if its package comes up."""
     table = read_toml(path)
     table.allow_only(RECIPE_KEYS)
     name = canonicalize_name(path.stem)
     family = _read_family(name, table.table("family")) if "family" in table else None
-    rules, checks = _Later(read_rule, table.rows("rule")), _Later(read_check, table.rows("check"))
+    rules, checks = Mapped(read_rule, table.rows("rule")), Mapped(read_check, table.rows("check"))
     return Recipe(
         name=name,
         names=table.texts("names") or (family.members if family else (name,)),

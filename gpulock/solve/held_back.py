@@ -8,6 +8,7 @@ from itertools import takewhile
 from packaging.version import Version
 
 from gpulock.frozen import frozen
+from gpulock.lockfile.model import DIRECT
 from gpulock.solve import ranges
 from gpulock.solve.explain import Explainer
 from gpulock.solve.nodes import HARDWARE, NO_WHEEL, Candidate, Node, Rejection, Want, compiling_spared
@@ -51,7 +52,10 @@ class Reasons:
         """
         chosen, demands = self._solution.candidates[key], self._demands[key]
         asking = [demand for demand in demands if demand[0] is None and demand[1].kind == "package"]
-        asking = asking or [demand for demand in demands if demand[0] and not self._is_held_by_hardware(demand[0])]
+        if asked_only and not asking:
+            if self._is_settled(key):
+                return []
+            asking = [demand for demand in demands if demand[0] and not self._is_held_by_hardware(demand[0])]
         newer = []
         for candidate, rejection in self._offers(key, [want for _, want in asking if asked_only]):
             if Version(candidate.version.public) <= Version(chosen.version.public):
@@ -72,6 +76,15 @@ class Reasons:
             if candidate.file.is_wheel and (in_range or not (rejection or is_pinned)):
                 missed.append((candidate, self._why_not(candidate, rejection, demands)))
         return self._told(missed)
+
+    def _is_settled(self, key: str) -> bool:
+        """Whether nothing newer is listed or asked for. That spares judging the newer releases of all that need it."""
+        shelves, chosen = self._solution.solver.shelves, self._solution.candidates[key]
+        is_special = shelves.problem.book.family(key) or chosen.file.index == DIRECT or shelves.has_asked_vendor(key)
+        if not is_special and shelves.releases((key,))[0].version == chosen.version:
+            return True
+        exact = (parent for parent, want in self._demands[key] if parent and want.is_exact)
+        return any(not self._is_held_by_hardware(parent) for parent in exact)
 
     def _is_held_by_hardware(self, node: Node | None) -> bool:
         if not isinstance(node, Candidate) or not node.cuda:

@@ -59,8 +59,8 @@ def needs_of(solution: Solution, builds: Mapping[str, Build], own_toolkit: str |
 def python_bounds(solution: Solution) -> str | None:
     problem = solution.solver.problem
     allowed = problem.python_range
-    for candidate in solution.candidates.values():
-        allowed &= SpecifierSet(solution.inspection(candidate).metadata.requires_python or "")
+    for stated in {solution.inspection(each).metadata.requires_python or "" for each in solution.candidates.values()}:
+        allowed &= SpecifierSet(stated)
     return pythons.patch_bounds(problem.python, allowed)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from packaging.specifiers import SpecifierSet
@@ -111,9 +112,9 @@ class Want:
     _verdicts: dict[Version, bool] = field(default_factory=dict)
 
     def allows_version(self, version: Version) -> bool:
-        if version not in self._verdicts:
-            self._verdicts[version] = self.specifier.contains(version, prereleases=True)
-        return self._verdicts[version]
+        if (verdict := self._verdicts.get(version)) is None:
+            verdict = self._verdicts[version] = self.specifier.contains(version, prereleases=True)
+        return verdict
 
     def accepts(self, node: Node) -> bool:
         if isinstance(node, Candidate):
@@ -127,7 +128,7 @@ class Want:
         """Whether it asks for a package, and narrows nothing."""
         return self.kind == "package" and self.name == self.key and not self.specifier and not self.url
 
-    @property
+    @cached_property
     def is_exact(self) -> bool:
         return any(each.operator in ("==", "===") and not each.version.endswith("*") for each in self.specifier)
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
+from itertools import product
 
 from packaging.specifiers import SpecifierSet
-from packaging.tags import parse_tag
 
 from gpulock.hardware import cuda as toolkits
 from gpulock.hardware import pythons
 from gpulock.hardware.machine import DEFAULT_GLIBC, Machine
 from gpulock.hardware.tables import Numbers, dotted, numbers
 from gpulock.index.model import IndexFile, ListedRelease, Listing
+from gpulock.lazy import Mapped
 from gpulock.lockfile.model import DIRECT
 from gpulock.manifest.model import DEFAULT_INDEX
 from gpulock.native import supply
@@ -48,13 +49,17 @@ class Release:
         return self._listed.files
 
     @property
+    def names(self) -> Sequence[str]:
+        return self._listed.names
+
+    @property
     def candidates(self) -> list[Candidate]:
         # setdefault, so that two threads end up with the same objects
         return self._judged.get(None) or self._judged.setdefault(None, self._judge.candidates(self))
 
     @cached_property
     def has_platform_wheels(self) -> bool:
-        return any(file.is_wheel and not file.name.endswith("-any.whl") for file in self.files)
+        return any(name.endswith(".whl") and not name.endswith("-any.whl") for name in self.names)
 
 
 class Judge:
@@ -63,11 +68,12 @@ class Judge:
         machine = problem.machine
         accepted = _accepted_tags(machine.platform, machine.glibc, machine.macos, machine.manylinux, problem.python)
         self._ranks, self._platforms, self._interpreters = accepted
-        self._python_verdicts: dict[str, bool] = {}
+        self._python_range = str(problem.python_range)
+        self._ranked: dict[str, int | None] = {}
 
-    def releases(self, files: Iterable[IndexFile], origin: str, flavour: str = "") -> list[Release]:
+    def releases(self, files: Iterable[IndexFile], origin: str, flavour: str = "") -> Sequence[Release]:
         """Newest first."""
-        return [Release(self, listed, origin, flavour) for listed in Listing.of(files).releases]
+        return Mapped(lambda listed: Release(self, listed, origin, flavour), Listing.of(files).releases)
 
     def candidates(self, release: Release) -> list[Candidate]:
         """Never empty: a release with no usable file gives one rejected candidate, which keeps the reason."""
@@ -100,10 +106,7 @@ class Judge:
         return None
 
     def allows_python(self, allowed: str | None) -> bool:
-        if allowed and allowed not in self._python_verdicts:
-            both = SpecifierSet(allowed) & self.problem.python_range
-            self._python_verdicts[allowed] = pythons.allows_python(both, self.problem.python)
-        return not allowed or self._python_verdicts[allowed]
+        return not allowed or _allows_python(allowed, self._python_range, self.problem.python)
 
     def wheel_platform(self, file: IndexFile) -> list[str]:
         """The wheel's platform tags that this machine accepts."""
@@ -133,12 +136,12 @@ class Judge:
         return "source" if any(rule.prefer == "source" for rule in self.problem.book.rules(subject)) else None
 
     def _pick_file(self, release: Release, subject: Subject) -> tuple[IndexFile, Rejection | None]:
-        mode = None if release.files[0].index == DIRECT else self._build_mode(subject)
+        mode = None if release.index == DIRECT else self._build_mode(subject)
         pin = self.problem.pins.get(self.problem.book.key(release.name))
         pinned_name = pin.file.name if pin and pin.file else None
-        ranked = [(self._rank(file), file) for file in release.files]
-        fitting = [(rank, file) for rank, file in ranked if rank is not None]
-        allowed = [(rank, file) for rank, file in fitting if mode != ("source" if file.is_wheel else "wheel")]
+        ranks, files = map(self._rank, release.names), release.files
+        fitting = [(rank, files[place]) for place, rank in enumerate(ranks) if rank is not None]
+        allowed = [each for each in fitting if not mode or mode != ("source" if each[1].is_wheel else "wheel")]
         usable = [(rank, file) for rank, file in allowed if self.allows_python(file.requires_python)]
         if usable:
             _, best = min(usable, key=lambda entry: _file_order(entry[0], entry[1], pinned_name))
@@ -150,15 +153,16 @@ class Judge:
             return release.files[0], Rejection("platform", "has no sdist to build")
         return release.files[0], self._why_no_wheel(release)
 
-    def _rank(self, file: IndexFile) -> int | None:
-        if not file.is_wheel:
-            return len(self._ranks) * 2 + file.name.endswith(".zip")
-        known = self._ranks.keys() & _tags(file.name)
-        return min(map(self._ranks.__getitem__, known)) if known else None
+    def _rank(self, name: str) -> int | None:
+        if not name.endswith(".whl"):
+            return len(self._ranks) * 2 + name.endswith(".zip")
+        if (ending := name.split("-", 2)[-1]) not in self._ranked:  # many packages' wheels end alike
+            self._ranked[ending] = min((self._ranks[tag] for tag in _tags(name) if tag in self._ranks), default=None)
+        return self._ranked[ending]
 
     def _why_no_wheel(self, release: Release) -> Rejection:
         machine, target = self.problem.machine, self.problem.target
-        tags = [tag.rpartition("-")[::2] for file in release.files if file.is_wheel for tag in _tags(file.name)]
+        tags = [tag.rpartition("-")[::2] for name in release.names if name.endswith(".whl") for tag in _tags(name)]
         prefix, label, have = ("macosx", "macOS", machine.macos) if machine.macos else ("many", "glibc", machine.glibc)
         near = [tag for tag in tags if tag[1].startswith(prefix) and tag[1].endswith(machine.processor)]
         for_this_python = [tag for tag in near if tag[0] in self._interpreters]
@@ -237,6 +241,11 @@ def _accepted_tags(
     return ranks, {tag.platform for tag in tags}, {tag.rpartition("-")[0] for tag in ranks}
 
 
+@cache
+def _allows_python(by_package: str, by_manifest: str, python: str) -> bool:
+    return pythons.allows_python(SpecifierSet(by_package) & SpecifierSet(by_manifest), python)
+
+
 def origin_of(index: str) -> str:
     return "default" if index == DEFAULT_INDEX else "other"
 
@@ -248,17 +257,15 @@ def _file_order(rank: int, file: IndexFile, pinned_name: str | None) -> tuple[bo
     return file.yanked is not None and not is_pinned, not file.is_wheel, not is_pinned, rank, -sum(build[:1]), file.name
 
 
-@lru_cache(maxsize=1 << 14)
 def _tags(wheel_name: str) -> tuple[str, ...]:
     return _expanded("-".join(wheel_name[:-4].rsplit("-", 3)[1:]))
 
 
 @cache
 def _expanded(compressed: str) -> tuple[str, ...]:
-    try:
-        return tuple(map(str, parse_tag(compressed)))
-    except ValueError:
-        return ()
+    """`py2.py3-none-any` stands for two tags. As `packaging.tags.parse_tag`, without its objects."""
+    parts = [part.split(".") for part in compressed.lower().split("-")]
+    return tuple(map("-".join, product(*parts))) if len(parts) == 3 else ()
 
 
 @cache

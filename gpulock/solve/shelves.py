@@ -9,7 +9,8 @@ from packaging.version import Version
 
 from gpulock.hardware import cuda as toolkits
 from gpulock.hardware.tables import at_least, numbers
-from gpulock.index.model import IndexFile
+from gpulock.index.model import IndexFile, Listing
+from gpulock.lazy import Mapped
 from gpulock.lockfile.model import WHEELHOUSE
 from gpulock.manifest.model import DEFAULT_INDEX
 from gpulock.native import supply
@@ -26,18 +27,24 @@ class Shelves:
         self.problem = problem
         self.catalog = catalog
         self.judge = Judge(problem)
-        self._releases: dict[tuple[str, str], list[Release]] = {}
-        self._merged: dict[tuple[tuple[str, ...], bool], list[Release]] = {}
+        self._releases: dict[tuple[str, str], Sequence[Release]] = {}
+        self._merged: dict[tuple[tuple[str, ...], bool], Sequence[Release]] = {}
 
-    def releases(self, names: tuple[str, ...], with_vendor: bool = False) -> list[Release]:
+    def releases(self, names: tuple[str, ...], with_vendor: bool = False) -> Sequence[Release]:
         if (names, with_vendor) not in self._merged:
             for name in names[1:]:
                 self.catalog.in_background(partial(self._ordinary, name))
-            found = [release for name in names for release in self._ordinary(name)]
-            found += [release for name in names for release in self._from_vendor(name)] if with_vendor else []
-            in_order = len({(each.name, each.index, each.version.local) for each in found}) == 1
-            self._merged[names, with_vendor] = found if in_order else sorted(found, key=self._preference, reverse=True)
+            shelves = [self._ordinary(name) for name in names]
+            shelves += [self._from_vendor(name) for name in names] if with_vendor else []
+            self._merged[names, with_vendor] = self._in_order([shelf for shelf in shelves if shelf])
         return self._merged[names, with_vendor]
+
+    def _in_order(self, shelves: list[Sequence[Release]]) -> Sequence[Release]:
+        if len(shelves) == 1 and isinstance(shelves[0], Mapped):
+            return shelves[0]  # most of its releases are then never made
+        found = [release for shelf in shelves for release in shelf]
+        in_order = len({(each.name, each.index, each.version.local) for each in found}) == 1
+        return found if in_order else sorted(found, key=self._preference, reverse=True)
 
     def direct(self, name: str, url: str) -> Release:
         if (name, url) not in self._releases:
@@ -55,22 +62,25 @@ class Shelves:
         names = family.members if family else (name,)
         return vendor is not None and any((each, vendor.name) in self._releases for each in names)
 
-    def _ordinary(self, name: str) -> list[Release]:
+    def _ordinary(self, name: str) -> Sequence[Release]:
+        """A list, unless the versions alone settle their order."""
         if (name, "") not in self._releases:
             index = self.problem.settings(name).index or DEFAULT_INDEX
-            releases = self.judge.releases(self.catalog.files(index, name), origin_of(index))
-            if (folders := self.problem.machine.wheelhouse) and index == DEFAULT_INDEX:
-                releases += self.judge.releases(self.catalog.wheelhouse_files(folders, name), "other")
+            listing, folders = Listing.of(self.catalog.files(index, name)), self.problem.machine.wheelhouse
+            releases = self.judge.releases(listing, origin_of(index))
+            local = self.catalog.wheelhouse_files(folders, name) if folders and index == DEFAULT_INDEX else ()
+            if (from_folders := self.judge.releases(local, "other")) or listing.has_labels:
+                releases = [*releases, *from_folders]
             self._releases.setdefault((name, ""), releases)
         return self._releases[name, ""]
 
-    def _from_vendor(self, name: str) -> list[Release]:
+    def _from_vendor(self, name: str) -> Sequence[Release]:
         if (vendor := self.vendor(name)) is None:
             return []
         if (name, vendor.name) not in self._releases:
             flavours = [each for each in vendor.flavours if self._may_fit(each, name)] if vendor.flavours else [""]
             files = self._within_cutoff(name, self.catalog.vendor_files(vendor, flavours, name))
-            releases = []
+            releases: list[Release] = []
             for flavour in flavours:
                 own = (file for file in files if file.index == vendor.index_name(flavour) and _is_of(flavour, file))
                 releases += self.judge.releases(own, "vendor", flavour)

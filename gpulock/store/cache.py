@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gpulock.leftovers import abandoned, temporary_name
-from gpulock.store.disk import explain_disk_errors, remove_tree
+from gpulock.store.disk import NEW_FILE, explain_disk_errors, remove_tree, write_all
 
 ARCHIVES = "archives-v1"
 STAGING = "staging"
@@ -22,6 +22,7 @@ MOVE_HINT = "`gpulock cache prune` frees space; GPULOCK_CACHE_DIR moves the cach
 class Cache:
     def __init__(self, root: Path) -> None:
         self.root = root
+        self._status: os.stat_result | None = None
 
     @classmethod
     def from_environment(cls) -> Cache:
@@ -93,15 +94,19 @@ class Cache:
         with self.staging() as folder, suppress(FileNotFoundError):
             entry.rename(folder / "entry")
 
-    def write(self, path: Path, *parts: bytes | memoryview) -> None:
+    def write(self, bucket: str, name: str, *parts: bytes) -> None:
         with self.staged_file() as staged:
-            with staged.open("xb") as file:
-                file.writelines(parts)
-            self.publish(staged, path)
+            descriptor = os.open(staged, NEW_FILE, 0o666)  # with fewer system calls than `open`
+            try:
+                for part in parts:
+                    write_all(descriptor, part)
+            finally:
+                os.close(descriptor)
+            self.publish(staged, self.bucket(bucket) / name)
 
     def share(self, path: Path) -> None:
         """If the cache's folder is writable by its group, open `path` to that group whatever the umask."""
-        root = self.root.stat()
+        root = self._status = self._status or self.root.stat()
         if os.name == "nt" or not root.st_mode & stat.S_IWGRP:
             return
         below = (Path(folder, name) for folder, folders, files in os.walk(path) for name in (*folders, *files))

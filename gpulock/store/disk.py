@@ -18,6 +18,7 @@ from gpulock.errors import GpulockError
 from gpulock.progress import format_size
 
 CHUNK = 1 << 18
+NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
 _KEEP_SIZE = 1
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _REFUSED = {errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR}
@@ -57,6 +58,11 @@ def _fallocate() -> Any:
     if function := getattr(ctypes.CDLL(None), "fallocate64", None):
         function.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
     return function
+
+
+def write_all(descriptor: int, content: bytes) -> None:
+    while content:
+        content = content[os.write(descriptor, content) :]
 
 
 def create_shared(path: Path, size: int, executable: bool) -> IO[bytes]:

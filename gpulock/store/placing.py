@@ -14,10 +14,10 @@ from pathlib import Path
 
 from gpulock.errors import GpulockError
 from gpulock.progress import Reporter
+from gpulock.store.disk import NEW_FILE, write_all
 from gpulock.store.wheels import LARGE, Member, UnpackedWheel
 
 _FICLONE = 0x40049409
-_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
 
 
 class Placer:
@@ -44,7 +44,7 @@ class Placer:
                         if len(content := pack.read(size)) != size:
                             raise GpulockError(f"{wheel.pack} changed while it was being read", hints=["try again"])
                         os.lseek(descriptor, 0, os.SEEK_SET)
-                        _write_all(descriptor, content)
+                        write_all(descriptor, content)
                 finally:
                     os.close(descriptor)
 
@@ -69,7 +69,7 @@ class Placer:
         import fcntl
 
         with open(source, "rb") as original:
-            clone = os.open(destination, _NEW_FILE, 0o777 if executable else 0o666)
+            clone = os.open(destination, NEW_FILE, 0o777 if executable else 0o666)
             try:
                 fcntl.ioctl(clone, _FICLONE, original.fileno())
             except OSError:
@@ -95,7 +95,7 @@ class Placer:
 def write_new(path: str, content: bytes, executable: bool = False) -> None:
     descriptor = _create(path, executable)
     try:
-        _write_all(descriptor, content)
+        write_all(descriptor, content)
     finally:
         os.close(descriptor)
 
@@ -103,15 +103,10 @@ def write_new(path: str, content: bytes, executable: bool = False) -> None:
 def _create(path: str, executable: bool) -> int:
     """With as few system calls as can be: this runs for every file of an environment."""
     try:
-        return os.open(path, _NEW_FILE, 0o777 if executable else 0o666)
+        return os.open(path, NEW_FILE, 0o777 if executable else 0o666)
     except FileExistsError:  # the file system ignores case, and the wheel has two spellings
         os.unlink(path)
-        return os.open(path, _NEW_FILE, 0o777 if executable else 0o666)
-
-
-def _write_all(descriptor: int, content: bytes) -> None:
-    while content:
-        content = content[os.write(descriptor, content) :]
+        return os.open(path, NEW_FILE, 0o777 if executable else 0o666)
 
 
 def _is_binary(path: Path | str) -> bool:
