@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from gpulock.store.placing import Placer, write_new
 from gpulock.store.wheels import Member, UnpackedWheel, record_digest
 
 _LARGEST_SCRIPT = 16 << 20
+_FILES_IN_A_SHARE = 1000
 _NOT_INSTALLED = ("RECORD", "RECORD.jws", "RECORD.p7s", "INSTALLER", "direct_url.json")
 # The environment's own files, which no package may replace or remove.
 RESERVED = re.compile(
@@ -152,7 +153,20 @@ def write_contents(packages: Sequence[Contents], folder: Path, reporter: Reporte
             raise GpulockError(f"can't install {package.name}: `{clash}` would be both a file and a folder") from error
 
     with ThreadPoolExecutor(min(processors(), 4)) as workers:
-        list(workers.map(write, sorted(packages, key=lambda package: -len(package.files))))
+        shares = [share for package in packages for share in _shares(package)]
+        list(workers.map(write, sorted(shares, key=lambda share: -len(share.files))))
+
+
+def _shares(package: Contents) -> Iterator[Contents]:
+    """One package may hold most of an environment's files. It is cut between folders, in which writers take turns."""
+    files, start = list(package.files.items()), 0
+    while start < len(files):
+        end = min(start + _FILES_IN_A_SHARE, len(files))
+        folder = files[end - 1][0].rpartition("/")[0]
+        while end < len(files) and files[end][0].rpartition("/")[0] == folder:
+            end += 1
+        yield Contents(package.name, package.wheel, dict(files[start:end]))
+        start = end
 
 
 def _make_folders(root: str, folders: set[str]) -> None:

@@ -18,7 +18,8 @@ _OLDEST_FOR_VIRTUALENV = "3.10"
 
 # The user's own settings for virtualenv, such as `clear` or `system-site-packages`, must not apply.
 _VIRTUALENV = """
-import os, sys
+import gc, os, sys
+gc.disable()
 sys.path[:] = sys.argv.pop(1).split(os.pathsep)
 from virtualenv import cli_run
 environ = {name: value for name, value in os.environ.items() if not name.startswith("VIRTUALENV_")}

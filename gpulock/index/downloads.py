@@ -130,8 +130,7 @@ class Downloads:
         if wanted.sink:
             archive = _verified(source, wanted, str(source), lambda: sha256_of(source))
         else:
-            with self.cache.staging() as folder:  # a link has its original's age, so alone it would look left over
-                path = folder / "download"
+            with self.cache.staged_file() as path:
                 try:
                     os.link(source.resolve(), path)
                 except OSError:

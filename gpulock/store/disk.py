@@ -19,6 +19,7 @@ from gpulock.progress import format_size
 
 CHUNK = 1 << 18
 NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+_WRITE_AT_ONCE = 1 << 20  # the kernel takes half as long as for a tenth of this at a time
 _KEEP_SIZE = 1
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _REFUSED = {errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR}
@@ -67,14 +68,11 @@ def write_all(descriptor: int, content: bytes) -> None:
 
 def create_shared(path: Path, size: int, executable: bool) -> IO[bytes]:
     """A new file of the cache, for `size` bytes."""
-    file = open(path, "xb", buffering=CHUNK, opener=lambda path, flags: os.open(path, flags, _shared_mode(executable)))  # noqa: SIM115
-    preallocate(file.fileno(), size)
-    return file
-
-
-def _shared_mode(executable: bool) -> int:
-    """Read-only, since an edit through a hard link would reach every environment. Windows couldn't delete that."""
-    return 0o666 if os.name == "nt" else 0o555 if executable else 0o444
+    # Read-only, since an edit through a hard link would reach every environment. Windows couldn't delete such a file.
+    mode = 0o666 if os.name == "nt" else 0o555 if executable else 0o444
+    descriptor = os.open(path, NEW_FILE, mode)
+    preallocate(descriptor, size)
+    return open(descriptor, "wb", buffering=min(size + 2, _WRITE_AT_ONCE))
 
 
 def remove_tree(folder: Path) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import stat
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -56,7 +57,7 @@ def prune(cache: Cache) -> None:
 def _remove_leftovers(cache: Cache) -> None:
     cache.sweep()
     for entry in _staged(cache):
-        if _days_unused(entry) > 1:
+        if _days_unused(entry, is_staged=True) > 1:
             remove_tree(entry)
     for lock in _children(cache.root / LOCKS):
         if re.fullmatch(r"(\w+-)?[0-9a-f]{16,}", lock.name) and _days_unused(lock) > UNUSED_DAYS:
@@ -75,8 +76,10 @@ def _children(folder: Path) -> list[Path]:
     return sorted(folder.iterdir()) if folder.is_dir() else []
 
 
-def _days_unused(entry: Path) -> float:
+def _days_unused(entry: Path, is_staged: bool = False) -> float:
     try:
-        return (time.time() - entry.lstat().st_mtime) / _DAY
+        status = entry.lstat()
     except FileNotFoundError:
         return 0
+    may_be_link = is_staged and stat.S_ISREG(status.st_mode)  # a hard link has its original's mtime
+    return (time.time() - (status.st_ctime if may_be_link else status.st_mtime)) / _DAY

@@ -39,7 +39,7 @@ class Gatherer:
         self.folders = [folder] if folder else []
         self._wheelhouses = target.machine.wheelhouse
         self._urls = {line.name: line.requirement.url for line in manifest.dependencies if line.requirement.url}
-        self._unpacking = threading.Semaphore(processors() + 1)
+        self._unpacking = threading.Semaphore(processors())
 
     def file(
         self, file: LockedFile, advance: Advance | None = None, *, url: str | None = None, sink: Sink | None = None
