@@ -142,9 +142,10 @@ class Libraries:
                 yield Finding(Status.UNVERIFIED, "libraries.unknown", message, remedy, (package.name,))
 
     def _roots(self, package: Installed) -> list[str]:
-        modules = (path for path in package.libraries if self._is_module(path) and self.loader.is_native(path))
+        if modules := [path for path in package.libraries if self._is_module(path) and self.loader.is_native(path)]:
+            return modules
         by_size = sorted(filter(os.path.isfile, package.libraries), key=os.path.getsize, reverse=True)
-        return list(modules) or list(islice(filter(self.loader.is_native, by_size), 1))
+        return list(islice(filter(self.loader.is_native, by_size), 1))
 
     def _is_module(self, path: str) -> bool:
         if _TAGGED_MODULE.fullmatch(name := os.path.basename(path)):

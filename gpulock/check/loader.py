@@ -34,6 +34,7 @@ class Loader:
         self._interpreter, self._environ = interpreter, environ
         self._files: dict[str, Elf | None] = {}
         self._links: dict[str, list[Link]] = {}
+        self._found: dict[tuple[tuple[str, ...], str], str | None] = {}
         self.variable_folders = [each for each in re.split("[:;]", environ.get("LD_LIBRARY_PATH", "")) if each]
         own = self.read(os.path.realpath(interpreter.path))
         self._processor = own.processor if own else None
@@ -84,7 +85,9 @@ class Loader:
         return list(dict.fromkeys([*self._from_python, *self.variable_folders, *system, *self._default_folders]))
 
     def first_in(self, folders: Iterable[str], soname: str) -> str | None:
-        return self._first(os.path.join(folder, soname) for folder in folders)
+        if (key := (tuple(folders), soname)) not in self._found:  # a package's modules all look in the same places
+            self._found[key] = self._first(os.path.join(folder, soname) for folder in key[0])
+        return self._found[key]
 
     def _resolve(self, needer: str, soname: str, elf: Elf | None, old_run_path: Sequence[str]) -> Link:
         new_run_path = _run_path(needer, elf) if elf and not elf.has_old_run_path else []

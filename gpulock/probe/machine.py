@@ -12,7 +12,7 @@ from gpulock.hardware.gpus import Gpu
 from gpulock.hardware.machine import PLATFORMS, Machine
 from gpulock.hardware.tables import numbers
 from gpulock.probe.gpus import Device
-from gpulock.probe.survey import survey, survey_site
+from gpulock.probe.survey import survey, survey_hardware, survey_site
 
 
 @frozen
@@ -25,6 +25,11 @@ class Probe:
 
 def probe_machine(environ: Mapping[str, str] | None = None) -> Probe:
     return read_survey(survey(os.environ if environ is None else environ))
+
+
+def probe_hardware() -> Probe:
+    """Without its toolkit, compiler and native libraries."""
+    return read_survey(survey_hardware(os.environ))
 
 
 def probe_site(modules: Sequence[str] = ()) -> Probe:
@@ -48,9 +53,9 @@ def read_survey(facts: Mapping[str, Any]) -> Probe:
         gpus=tuple(sorted(by_arch.values(), key=lambda gpu: (len(gpu.arch), gpu.arch))),
         driver=facts["driver"],
         driver_cuda=facts["driver_cuda"],
-        toolkit=facts["toolkit"],
-        provides=facts["provides"],
-        compiler=facts["compiler"],
+        toolkit=facts.get("toolkit"),
+        provides=facts.get("provides", {}),
+        compiler=facts.get("compiler"),
         wheelhouse=tuple(facts.get("wheelhouse", ())),
         manylinux=facts.get("manylinux", True),
     )

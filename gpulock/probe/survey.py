@@ -12,15 +12,9 @@ from gpulock.probe.toolkits import find_cudnn, find_toolkit
 from gpulock.probe.wheelhouses import accepts_manylinux, find_wheelhouses
 
 
-def survey(environ: Mapping[str, str]) -> dict[str, Any]:
+def survey_hardware(environ: Mapping[str, str]) -> dict[str, Any]:
+    """What tells whether a locked target fits. It starts no compiler."""
     gpus = find_gpus(environ)
-    notes = list(gpus.notes)
-    toolkit = find_toolkit(None, environ)
-    if toolkit and toolkit.missing_libraries():
-        missing = ", ".join(toolkit.missing_libraries())
-        notes.append(f"CUDA {toolkit.version} in {toolkit.root} lacks {missing}, so it does not count as a toolkit")
-        toolkit = None
-    provides = {"cudnn": find_cudnn(toolkit, environ) if toolkit else None, "mpi": system.find_mpi(environ)}
     return {
         "platform": system.find_platform(),
         "glibc": system.find_glibc(),
@@ -29,11 +23,25 @@ def survey(environ: Mapping[str, str]) -> dict[str, Any]:
         "driver": gpus.driver,
         "driver_cuda": gpus.driver_cuda,
         "gpu_problem": gpus.problem,
-        "toolkit": toolkit.version if toolkit else None,
-        "provides": {name: version for name, version in provides.items() if version},
-        "compiler": system.find_compiler(environ),
-        "notes": notes,
+        "notes": list(gpus.notes),
     }
+
+
+def survey(environ: Mapping[str, str]) -> dict[str, Any]:
+    facts = survey_hardware(environ)
+    toolkit = find_toolkit(None, environ)
+    if toolkit and toolkit.missing_libraries():
+        missing = ", ".join(toolkit.missing_libraries())
+        note = f"CUDA {toolkit.version} in {toolkit.root} lacks {missing}, so it does not count as a toolkit"
+        facts["notes"].append(note)
+        toolkit = None
+    provides = {"cudnn": find_cudnn(toolkit, environ) if toolkit else None, "mpi": system.find_mpi(environ)}
+    return dict(
+        facts,
+        toolkit=toolkit.version if toolkit else None,
+        provides={name: version for name, version in provides.items() if version},
+        compiler=system.find_compiler(environ),
+    )
 
 
 def survey_site(modules: Sequence[str], environ: Mapping[str, str]) -> dict[str, Any]:

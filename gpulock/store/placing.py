@@ -14,7 +14,7 @@ from pathlib import Path
 
 from gpulock.errors import GpulockError
 from gpulock.progress import Reporter
-from gpulock.store.disk import NEW_FILE, write_all
+from gpulock.store.disk import CHUNK, NEW_FILE, write_all
 from gpulock.store.wheels import LARGE, Member, UnpackedWheel
 
 _FICLONE = 0x40049409
@@ -60,8 +60,12 @@ class Placer:
     def place_file(self, source: Path | str, destination: str, executable: bool) -> None:
         if self._reflink(source, destination, executable) or (_is_binary(source) and self._link(source, destination)):
             return
-        write_new(destination, b"", executable)
-        shutil.copyfile(source, destination)
+        # Not shutil.copyfile, which truncates the file that was made for it: ext4 then writes that out at once.
+        with open(source, "rb", buffering=0) as original, open(_create(destination, executable), "wb") as copy:
+            size = os.fstat(original.fileno()).st_size
+            if not self._send(original.fileno(), 0, size, copy.fileno()):
+                copy.seek(0)
+                shutil.copyfileobj(original, copy, CHUNK)
 
     def _reflink(self, source: Path | str, destination: str, executable: bool) -> bool:
         if sys.platform != "linux" or not self._can_reflink:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 
@@ -17,7 +16,7 @@ from gpulock.lockfile.model import Lock
 from gpulock.lockfile.read import read_lock
 from gpulock.lockfile.staleness import stale_reasons
 from gpulock.manifest.model import Manifest
-from gpulock.probe.machine import Probe, probe_machine
+from gpulock.probe.machine import probe_hardware
 from gpulock.probe.modules import NoModuleSystem, load_modules
 from gpulock.progress import Reporter
 from gpulock.store.cache import Cache
@@ -46,22 +45,15 @@ def sync_project(
 
 
 def _current_lock(manifest: Manifest, options: SyncOptions, relock: Relock) -> tuple[Chooser, Observations]:
-    # Probing mostly waits, for NVML and for compilers, so the lock is read meanwhile.
-    with ThreadPoolExecutor(1) as beside:
-        return _lock_for(beside.submit(probe_machine).result, manifest, options, relock)
+    probe = probe_hardware()
 
-
-def _lock_for(
-    probe: Callable[[], Probe], manifest: Manifest, options: SyncOptions, relock: Relock
-) -> tuple[Chooser, Observations]:
     def locked_again(add_this_machine: bool) -> tuple[Chooser, Observations]:
-        probe()  # a machine that can't be synced is refused before a lock is written
         lock = relock(add_this_machine)
-        return (Chooser(manifest, lock, probe()), []) if options.dry_run else from_disk()
+        return (Chooser(manifest, lock, probe), []) if options.dry_run else from_disk()
 
     def from_disk() -> tuple[Chooser, Observations]:
         observations = observe_project(manifest)
-        return Chooser(manifest, read_lock(manifest.lock_path), probe()), observations
+        return Chooser(manifest, read_lock(manifest.lock_path), probe), observations
 
     if options.target and manifest.targets and options.target not in manifest.targets and not options.frozen:
         message = f"there is no target `{options.target}`; the manifest has {', '.join(manifest.targets)}"
