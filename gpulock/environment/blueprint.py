@@ -11,8 +11,10 @@ from pathlib import Path
 
 from gpulock.environment.create import Variables, create_virtualenv, uses_virtualenv
 from gpulock.frozen import frozen
-from gpulock.index.records import Records
+from gpulock.index.records import Records, digest
+from gpulock.progress import Reporter
 from gpulock.store.cache import Cache
+from gpulock.store.locks import exclusive
 from gpulock.store.placing import write_new
 
 BLUEPRINTS = "virtualenvs-v1"
@@ -35,6 +37,7 @@ class Blueprint:
         if self.parts is None or not _PLAIN.fullmatch(f"{folder}/{prompt}"):
             create_virtualenv(folder, self.interpreter, self.version, prompt, self.environ)
             return
+        folder.mkdir(parents=True, exist_ok=True)
         for relative, kind, text in self.parts:
             path, text = f"{folder}/{relative}", text.replace(_FOLDER, str(folder)).replace(_PROMPT, prompt)
             if kind == "folder":
@@ -45,17 +48,19 @@ class Blueprint:
                 write_new(path, os.fsencode(text), kind == "program")
 
 
-def find_blueprint(cache: Cache, interpreter: Path, version: str, environ: Variables = None) -> Blueprint:
+def find_blueprint(cache: Cache, interpreter: Path, version: str, environ: Variables, reporter: Reporter) -> Blueprint:
     """Only on Linux is a virtualenv sure to be text and links: elsewhere it holds programs that were patched for it."""
-    parts = None
-    if sys.platform == "linux" and uses_virtualenv(version) and _PLAIN.fullmatch(str(cache.root)):
-        records, key = Records(cache, BLUEPRINTS), _key(interpreter, version)
-        if (parts := records.read(key)) is None:
-            with cache.staging() as staging:
-                prompt = os.urandom(8).hex()
-                create_virtualenv(folder := staging.resolve() / "sample", interpreter, version, prompt, environ)
-                parts = list(_parts(folder, prompt)) if _PLAIN.fullmatch(str(folder)) else None
-            records.write(key, parts)
+    if not (sys.platform == "linux" and uses_virtualenv(version) and _PLAIN.fullmatch(str(cache.root.resolve()))):
+        return Blueprint(interpreter, version, environ, None)
+    records, key = Records(cache, BLUEPRINTS), _key(interpreter, version)
+    if (parts := records.read(key)) is None:
+        with exclusive(cache.lock_file(f"virtualenv-{digest(key)}"), reporter):
+            cache.sweep()  # a killed sync's virtualenv may have been writing until now
+            if (parts := records.read(key)) is None:
+                with cache.staging() as staging:
+                    folder, prompt = staging.resolve() / "sample", os.urandom(8).hex()
+                    create_virtualenv(folder, interpreter, version, prompt, environ)
+                    records.write(key, parts := list(_parts(folder, prompt)))
     return Blueprint(interpreter, version, environ, parts)
 
 

@@ -90,14 +90,11 @@ class ArrivingWheel:
 
     def close(self) -> None:
         current, archive, self._current, self._archive = self._current, self._archive, None, None
-        try:
-            if current:
-                current.close()
-                with self.path.open("r+b") as file:  # a file that ends within a member must still have its length
-                    file.truncate(self._size)
-        finally:
-            if archive:
-                archive.close()
+        if archive:
+            with archive:
+                if current:
+                    current.close()
+                archive.truncate(self._size)  # it may end in a hole
 
     def _read_header(self, archive: IO[bytes]) -> None:
         header = self._header

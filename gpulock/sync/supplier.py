@@ -75,7 +75,8 @@ class Supplier:
 
     @cached_property
     def blueprint(self) -> Blueprint:
-        return find_blueprint(self._cache, self.interpreter.path, self.interpreter.version, self.environ)
+        path, version = self.interpreter.path, self.interpreter.version
+        return find_blueprint(self._cache, path, version, self.environ, self._reporter)
 
     def native(self, name: str) -> Path:
         return install_set(self._target.native[name], self.gatherer.file, self._cache, self._reporter)

@@ -203,6 +203,27 @@ def test_every_damaged_cache_entry_is_replaced(index, connect, cache, served, da
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs a limit on file sizes")
+def test_a_cached_listing_that_changes_while_it_is_in_use(index, connect, cache):
+    index.cache_control = "max-age=600"
+    index.add(Release("a", "1"), Release("a", "2"), Release("a", "3"))
+    connect().files("default", "a")
+    third, second, first = connect().files("default", "a").releases
+    index.add(Release("a", "4"))
+    index.remove("a-3-*")
+    connect(refresh=True).files("default", "a")
+    asked = len(index.requests)
+    assert second.names == ("a-2-py3-none-any.whl",) and len(index.requests) == asked
+
+    (record,) = cache.root.glob("listings-*/*")
+    record.write_bytes(record.read_bytes()[:-9])
+    with pytest.raises(IndexUnreachable, match="offline"):
+        list(connect(offline=True).files("default", "a"))
+    assert first.names == ("a-1-py3-none-any.whl",)
+    assert len(connect(offline=True).files("default", "a")) == 3
+    with pytest.raises(GpulockError, match="changed while it was being read"):
+        list(third.files)
+
+
 def test_a_full_disk_names_the_cache_and_leaves_nothing(index, cache, served):
     script = f"""
 import pathlib, resource

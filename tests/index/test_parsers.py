@@ -13,6 +13,7 @@ from urllib.parse import quote
 import pytest
 from packaging.specifiers import SpecifierSet
 from packaging.utils import parse_wheel_filename
+from packaging.version import Version
 
 from gpulock.index.filenames import file_version, possible_projects
 from gpulock.index.legacy import lenient_requirement, repair_specifiers
@@ -128,6 +129,28 @@ def test_links_that_are_not_this_projects_files_are_left_out():
     page = '<base href="/store/">' + "".join(f"<a href={name}>x</a>" for name in names)
     (file,) = listed(page.encode(), "text/html")
     assert (file.name, str(file.version), file.url) == ("my_lib-3.tgz", "3", "https://example.org/store/my_lib-3.tgz")
+
+
+def test_sorting_a_page_agrees_with_reading_every_entry():
+    rng, cutoff, found = random.Random(7), "2020-02-15T00:00:00+00:00", 0
+    endings = ("-py3-none-any.whl", "-1-py2-none-any.whl", "-any.whl", "-py3.8.egg", "-1.tar.gz", ".tar.gz", ".zip")
+    for _ in range(300):
+        stems = [f"{rng.choice(('my_lib', 'My.Lib', 'other'))}-{rng.choice(('1', '1.0', '2', 'x'))}" for _ in range(4)]
+        entries = [
+            {
+                "filename": name,
+                "url": rng.choice(("", "", "https://cdn.example.org/", "ftp://example.org/", "//[")) + name,
+                "upload-time": f"2020-02-{rng.choice((10, 20))}T01:02:03Z",
+            }
+            for name in sorted({stem + ending for stem in stems for ending in rng.sample(endings, 4)})
+        ]
+        usable = [each for each in entries if each["upload-time"] < cutoff and not each["url"].startswith(("f", "/"))]
+        versions = {each["filename"]: file_version(each["filename"], "my-lib") for each in usable}
+        releases = listed(json.dumps({"files": entries}).encode(), cutoff=cutoff).releases
+        sorted_as = {name: release.version for release in releases for name in release.names}
+        assert sorted_as == {name: Version(version) for name, version in versions.items() if version}
+        found += len(sorted_as)
+    assert found > 300
 
 
 def test_a_newer_major_version_of_the_api_is_refused():

@@ -109,6 +109,29 @@ def test_a_large_wheel_survives_a_bad_network_and_is_kept_only_unpacked(project,
     assert "sha256" in gpulock("sync", "--offline", "--reinstall", "--from", "files", code=1).stderr
 
 
+@pytest.mark.system
+def test_what_was_inflated_from_a_wrong_download_is_never_used(project, gpulock, index):
+    def wheel(seed):
+        return zipped({"huge/weights": binary(seed, 21_000_000), "huge-1.dist-info/METADATA": ""}, zipfile.ZIP_STORED)
+
+    served = index.add_file("huge", "huge-1-py3-none-any.whl", wheel("right"))
+    file = LockedFile("default", served.name, len(served.data), served.sha256)
+    project.lock(Package("huge", "1", file, groups=("main",)))
+    index.fail("*.whl", body=wheel("wrong"))
+    assert "sha256" in gpulock("sync", code=1).stderr
+    assert not [*gpulock.cache.glob("wheels-v1/*"), *gpulock.cache.glob("staging/*")]
+
+    index.fail("*.whl", stall=9_000_000)
+    with gpulock.start("sync") as process:
+        assert index.stalled.wait(60)
+        process.kill()
+    index.fail("*.whl", body=wheel("wrong"), cut=9_000_000)
+    index.fail("*.whl", ignore_range=True)
+    gpulock("sync")
+    assert (project.site / "huge/weights").read_bytes() == binary("right", 21_000_000)
+    assert not list(gpulock.cache.glob("staging/*"))
+
+
 def test_a_download_that_cannot_fit_is_not_begun(project, gpulock, index):
     package = project.package(BIG)
     project.lock(replace(package, file=replace(package.file, size=10**17)))
