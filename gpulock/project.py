@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpulock.errors import GpulockError, UsageError
+from gpulock.errors import UsageError
 from gpulock.lockfile.model import Lock, LockedTarget
 from gpulock.lockfile.read import read_lock
-from gpulock.lockfile.staleness import named_target, stale_reasons
+from gpulock.lockfile.staleness import NoLock, StaleLock, named_target, stale_reasons
 from gpulock.manifest.model import Manifest
 from gpulock.manifest.read import find_manifest, read_manifest
 from gpulock.progress import Reporter
@@ -34,7 +34,7 @@ class Project:
 
     def read_lock(self) -> Lock:
         if not self.manifest.lock_path.exists():
-            raise GpulockError(f"there is no {self.manifest.lock_path}", hints=["run `gpulock lock`"])
+            raise NoLock(self.manifest)
         return read_lock(self.manifest.lock_path)
 
     def stale_reasons(self, target: str | None = None) -> list[str]:
@@ -46,7 +46,7 @@ class Project:
     def require_current(self, *targets: str | None) -> None:
         """Fail if the lock is stale for one of these targets; with none named, for any."""
         if reasons := [reason for name in targets or [None] for reason in self.stale_reasons(name)]:
-            raise GpulockError("the lock is out of date", details=reasons, hints=["run `gpulock lock`"])
+            raise StaleLock(reasons)
 
     def locked_targets(self, name: str | None = None) -> list[LockedTarget]:
         """The named target, or all of them."""
@@ -57,7 +57,8 @@ class Project:
         """The named target, or the only one."""
         targets = self.locked_targets(name)
         if len(targets) != 1:
-            raise UsageError(f"say which target with --target: {', '.join(target.name for target in targets)}")
+            names = ", ".join(target.name for target in targets)
+            raise UsageError(f"the lock has several targets: {names}", hints=["choose one with `--target NAME`"])
         return targets[0]
 
     def why(self, package: str, target: str | None = None) -> list[Explanation]:

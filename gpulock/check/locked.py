@@ -24,7 +24,7 @@ from gpulock.environment.layout import Layout
 from gpulock.environment.transaction import JOURNAL
 from gpulock.errors import GpulockError
 from gpulock.lockfile.model import Lock, LockedTarget
-from gpulock.lockfile.staleness import stale_reasons
+from gpulock.lockfile.staleness import OUT_OF_DATE, stale_reasons
 from gpulock.manifest.model import Manifest
 from gpulock.native import runtime
 from gpulock.probe.machine import probe_machine
@@ -95,7 +95,7 @@ class _Check:
             found.append(Finding(self._lacking, "machine.modules", error.message, remedy, details=error.details))
         found += machine.against_lock(target, self._probe, environ, self._options.require_gpu, self._gpu_sync)
         if reasons := tuple(stale_reasons(self._manifest, self._lock, target.name)):
-            message = "gpulock.lock is out of date"
+            message = OUT_OF_DATE
             found.append(Finding(Status.FAILED, "packages.stale", message, f"run `{self._sync}`", details=reasons))
         if target.machine.platform != self._probe.machine.platform:
             return found

@@ -9,7 +9,6 @@ from pathlib import Path
 from gpulock.cli.terminal import Terminal
 from gpulock.documents import write_text
 from gpulock.errors import UsageError
-from gpulock.lockfile.model import LockedTarget
 from gpulock.progress import count
 from gpulock.project import Project
 
@@ -34,7 +33,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
 
     project = Project.find(reporter=terminal)
     manifest, lock = project.manifest, project.read_lock()
-    target = _one_target(project, args.target or os.environ.get("GPULOCK_TARGET") or None)
+    target = project.locked_target(args.target or os.environ.get("GPULOCK_TARGET") or None)
     project.require_current(target.name)
     if args.output and args.output.resolve() in (manifest.path.resolve(), manifest.lock_path.resolve()):
         raise UsageError(f"-o {args.output} would replace the project's own file")
@@ -54,11 +53,3 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     else:
         terminal.out(exported.text.removesuffix("\n"))
     return 0
-
-
-def _one_target(project: Project, name: str | None) -> LockedTarget:
-    targets = project.locked_targets(name)
-    if len(targets) != 1:
-        hint = "choose with `--target`: " + ", ".join(target.name for target in targets)
-        raise UsageError(f"an export is for one target, and the lock has {len(targets)}", hints=[hint])
-    return targets[0]

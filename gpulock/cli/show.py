@@ -11,6 +11,7 @@ from typing import Any
 from gpulock.cli.terminal import Terminal, format_table
 from gpulock.hardware.machine import Needs, machine_table
 from gpulock.lockfile.model import LockedTarget, Package
+from gpulock.lockfile.staleness import OUT_OF_DATE, RELOCK
 from gpulock.progress import format_size
 from gpulock.project import Project
 
@@ -25,7 +26,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     name = args.target or os.environ.get("GPULOCK_TARGET") or None
     targets = [project.locked_target(name)] if args.json else project.locked_targets(name)
     if project.stale_reasons(name):
-        terminal.warn("the lock is out of date; `gpulock lock` brings it up to date")
+        terminal.warn(f"{OUT_OF_DATE}; {RELOCK}")
     if args.json:
         terminal.out_json(_as_json(targets[0]))
     else:

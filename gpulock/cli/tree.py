@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from gpulock.cli.terminal import Terminal
 from gpulock.lockfile.model import LockedTarget, Package
+from gpulock.lockfile.staleness import OUT_OF_DATE, RELOCK
 from gpulock.manifest.model import MAIN_GROUP
 from gpulock.project import Project
 
@@ -24,7 +25,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     project = Project.find(reporter=terminal)
     targets = project.locked_targets(args.target)
     if project.stale_reasons():
-        terminal.warn("gpulock.lock is out of date; run `gpulock lock`")
+        terminal.warn(f"{OUT_OF_DATE}; {RELOCK}")
     strokes = _DRAWN if "utf" in (sys.stdout.encoding or "").lower() else _PLAIN
     text = "\n\n".join("\n".join(_Tree(target, strokes).lines()) for target in targets)
     terminal.out(text + ("\n(*) its requirements are shown above" if " (*)" in text else ""))

@@ -2,16 +2,37 @@
 
 from __future__ import annotations
 
-from gpulock.errors import UsageError, did_you_mean
+from collections.abc import Collection
+
+from gpulock.errors import GpulockError, UsageError, did_you_mean
 from gpulock.lockfile.model import Lock, LockedTarget
 from gpulock.manifest.digest import inputs_digest
 from gpulock.manifest.model import Manifest
+
+OUT_OF_DATE = "gpulock.lock is out of date"
+RELOCK = "run `gpulock lock`"
+
+
+class StaleLock(GpulockError):
+    def __init__(self, reasons: list[str]) -> None:
+        super().__init__(OUT_OF_DATE, details=reasons, hints=[RELOCK])
+
+
+class NoLock(GpulockError):
+    def __init__(self, manifest: Manifest) -> None:
+        super().__init__(f"there is no {manifest.lock_path}", hints=[RELOCK])
+
+
+class UnknownTarget(UsageError):
+    def __init__(self, name: str, known: Collection[str]) -> None:
+        message = f"there is no target `{name}`; the project has {', '.join(known)}"
+        super().__init__(message, hints=did_you_mean(name, known))
 
 
 def named_target(manifest: Manifest, lock: Lock, name: str) -> LockedTarget:
     """One that the lock lacks is either not locked yet, or mistyped."""
     if name not in lock.targets:
-        hints = ["run `gpulock lock`"] if name in manifest.targets else did_you_mean(name, lock.targets)
+        hints = [RELOCK] if name in manifest.targets else did_you_mean(name, lock.targets)
         raise UsageError(f"the lock has no target `{name}`; it has {', '.join(lock.targets)}", hints=hints)
     return lock.targets[name]
 

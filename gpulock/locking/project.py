@@ -11,12 +11,13 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from gpulock.errors import GpulockError, SeveralErrors, UsageError, did_you_mean
+from gpulock.errors import GpulockError, SeveralErrors
 from gpulock.frozen import frozen
 from gpulock.hardware.machine import Machine
 from gpulock.lockfile.conflicts import salvage
 from gpulock.lockfile.model import Lock, LockedFile, LockedTarget
 from gpulock.lockfile.read import ConflictedLock, read_lock
+from gpulock.lockfile.staleness import UnknownTarget
 from gpulock.lockfile.write import write_lock
 from gpulock.locking.locker import Locker, Upgrade
 from gpulock.locking.outcome import LockOutcome
@@ -45,10 +46,7 @@ def lock_project(manifest: Manifest, options: LockOptions, reporter: Reporter) -
     machines = dict(manifest.targets) or _probed_machines(previous, options.add_this_machine, reporter)
     for name in options.targets:
         if name not in machines:
-            raise UsageError(
-                f"there is no target `{name}`",
-                hints=did_you_mean(name, machines) or [f"the targets are {', '.join(machines)}"],
-            )
+            raise UnknownTarget(name, machines)
     chosen = {name: machine for name, machine in machines.items() if name in (options.targets or machines)}
     untouched = {name: target for name, target in previous.targets.items() if name in machines and name not in chosen}
     upgrade = Upgrade(options.upgrade, options.upgrade_packages)

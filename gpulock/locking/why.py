@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cache
+
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -12,6 +15,7 @@ from gpulock.locking.outcome import Explanation
 from gpulock.manifest.model import Manifest
 from gpulock.progress import Reporter
 from gpulock.solve.held_back import Reasons
+from gpulock.solve.solver import Solution
 from gpulock.solve.wording import summary
 
 
@@ -28,8 +32,9 @@ def explain_package(
         Locker(manifest, lock, Upgrade(packages=[name]), False, reporter) as locker,
         Locker(manifest, lock, Upgrade(), False, reporter) as pinned,
     ):
+        alone = cache(lambda other: locker.solve(other, lock.targets[other].machine))
         for target, package in holding:
-            solution = locker.solve(target.name, target.machine, _agreed(locker, lock, target))
+            solution = locker.solve(target.name, target.machine, _agreed(locker, lock, target, alone))
             key = locker.book.key(package.name)
             if key not in solution.candidates:
                 raise GpulockError(f"`{name}` is locked, but is no longer needed", hints=["run `gpulock lock`"])
@@ -52,12 +57,14 @@ def explain_package(
     return explanations
 
 
-def _agreed(locker: Locker, lock: Lock, target: LockedTarget) -> dict[str, Requirement]:
+def _agreed(
+    locker: Locker, lock: Lock, target: LockedTarget, alone: Callable[[str], Solution]
+) -> dict[str, Requirement]:
     """What `same-versions` holds this target to: the lowest that another could get, with the same pin let go."""
     bounds = {}
     for name in locker.manifest.same_versions:
         others = (each for each in lock.targets.values() if each is not target and each.package(name))
-        chosen = (locker.solve(each.name, each.machine).candidates.get(locker.book.key(name)) for each in others)
+        chosen = (alone(each.name).candidates.get(locker.book.key(name)) for each in others)
         if versions := [candidate.version for candidate in chosen if candidate]:
             bounds[name] = Requirement(f"{name}<={min(versions).public}")
     return bounds

@@ -11,10 +11,10 @@ from gpulock.environment.folder import check_ours, held
 from gpulock.environment.layout import Layout
 from gpulock.environment.names import WORK
 from gpulock.environment.transaction import JOURNAL
-from gpulock.errors import GpulockError, UsageError, did_you_mean
+from gpulock.errors import GpulockError, UsageError
 from gpulock.lockfile.model import Lock
 from gpulock.lockfile.read import read_lock
-from gpulock.lockfile.staleness import stale_reasons
+from gpulock.lockfile.staleness import NoLock, StaleLock, UnknownTarget, stale_reasons
 from gpulock.manifest.model import Manifest
 from gpulock.probe.machine import probe_hardware
 from gpulock.probe.modules import NoModuleSystem, load_modules
@@ -56,17 +56,16 @@ def _current_lock(manifest: Manifest, options: SyncOptions, relock: Relock) -> t
         return Chooser(manifest, read_lock(manifest.lock_path), probe), observations
 
     if options.target and manifest.targets and options.target not in manifest.targets and not options.frozen:
-        message = f"there is no target `{options.target}`; the manifest has {', '.join(manifest.targets)}"
-        raise UsageError(message, hints=did_you_mean(options.target, manifest.targets))
+        raise UnknownTarget(options.target, manifest.targets)
     may_lock = not (options.locked or options.frozen)
     if not manifest.lock_path.exists():
         if not may_lock:
-            raise GpulockError(f"there is no {manifest.lock_path}", hints=["run `gpulock lock`"])
+            raise NoLock(manifest)
         return locked_again(add_this_machine=True)
     chooser, observations = from_disk()
     if not options.frozen and (reasons := stale_reasons(manifest, chooser.lock, options.target)):
         if options.locked:
-            raise GpulockError("gpulock.lock is out of date", details=reasons, hints=["run `gpulock lock`"])
+            raise StaleLock(reasons)
         chooser, observations = locked_again(all(target.declared for target in chooser.lock.targets.values()))
     if may_lock and options.exact and not options.target and not manifest.targets and chooser.lacks_entry():
         return locked_again(add_this_machine=True)
