@@ -6,10 +6,12 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 from gpulock.environment.create import Variables, create_virtualenv, uses_virtualenv
+from gpulock.errors import GpulockError
 from gpulock.frozen import frozen
 from gpulock.index.records import Records, digest
 from gpulock.progress import Reporter
@@ -21,6 +23,7 @@ BLUEPRINTS = "virtualenvs-v1"
 
 _PLAIN = re.compile(r"[\w./-]+", re.ASCII)  # quoted in the same way as any other such text, whatever the shell
 _FOLDER, _PROMPT = "\0folder\0", "\0prompt\0"
+_VARIABLES = ("TCL_LIBRARY", "TK_LIBRARY")  # virtualenv writes these into the activation scripts
 
 _Part = tuple[str, str, str]  # a relative path, its kind, and its text or where it points
 
@@ -50,25 +53,32 @@ class Blueprint:
 
 def find_blueprint(cache: Cache, interpreter: Path, version: str, environ: Variables, reporter: Reporter) -> Blueprint:
     """Only on Linux is a virtualenv sure to be text and links: elsewhere it holds programs that were patched for it."""
-    if not (sys.platform == "linux" and uses_virtualenv(version) and _PLAIN.fullmatch(str(cache.root.resolve()))):
-        return Blueprint(interpreter, version, environ, None)
-    records, key = Records(cache, BLUEPRINTS), _key(interpreter, version)
-    if (parts := records.read(key)) is None:
-        with exclusive(cache.lock_file(f"virtualenv-{digest(key)}"), reporter):
-            cache.sweep()  # a killed sync's virtualenv may have been writing until now
+    parts = None
+    if sys.platform == "linux" and uses_virtualenv(version) and _PLAIN.fullmatch(str(cache.root.resolve())):
+        records, key = Records(cache, BLUEPRINTS), _key(interpreter, version, environ)
+        # The cache may be read-only. If virtualenv itself fails, it does so again for the environment.
+        with suppress(OSError, GpulockError):
             if (parts := records.read(key)) is None:
-                with cache.staging() as staging:
-                    folder, prompt = staging.resolve() / "sample", os.urandom(8).hex()
-                    create_virtualenv(folder, interpreter, version, prompt, environ)
-                    records.write(key, parts := list(_parts(folder, prompt)))
+                with exclusive(cache.lock_file(f"virtualenv-{digest(key)}"), reporter):
+                    cache.sweep()  # a killed sync's virtualenv may have been writing until now
+                    if (parts := records.read(key)) is None:
+                        records.write(key, parts := _sample(cache, interpreter, version, environ))
     return Blueprint(interpreter, version, environ, parts)
 
 
-def _key(interpreter: Path, version: str) -> str:
+def _key(interpreter: Path, version: str, environ: Variables) -> str:
     """It changes when either the interpreter or virtualenv is replaced."""
     spec = find_spec("virtualenv")
     files = [str(interpreter), *([spec.origin] if spec and spec.origin else [])]
-    return repr([version, *((file, (status := os.stat(file)).st_size, status.st_mtime_ns) for file in files)])
+    stamps = [(file, (status := os.stat(file)).st_size, status.st_mtime_ns) for file in files]
+    return repr([version, stamps, [(os.environ if environ is None else environ).get(name) for name in _VARIABLES]])
+
+
+def _sample(cache: Cache, interpreter: Path, version: str, environ: Variables) -> list[_Part]:
+    with cache.staging() as staging:
+        folder, prompt = staging.resolve() / "sample", os.urandom(8).hex()
+        create_virtualenv(folder, interpreter, version, prompt, environ)
+        return list(_parts(folder, prompt))
 
 
 def _parts(folder: Path, prompt: str) -> Iterator[_Part]:

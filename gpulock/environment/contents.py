@@ -73,20 +73,21 @@ def wheel_contents(wheel: UnpackedWheel, layout: Layout, notes: Mapping[str, byt
 
 def _wheel_files(wheel: UnpackedWheel, layout: Layout, stem: str) -> dict[str, Member | Generated]:
     site, scheme = layout.site, layout.scheme(normalised(stem.partition("-")[0], stem))
-    # Bytecode would be run in place of the source that people can read.
-    files: dict[str, Member | Generated] = {
-        f"{site}/{member.path}": member for member in wheel.members if "__pycache__/" not in member.path
-    }
-    for member in [each for each in wheel.members if ".data/" in each.path and "__pycache__/" not in each.path]:
+
+    def from_data(member: Member) -> tuple[str, Member | Generated]:
         top, kind, rest, *_ = (*member.path.split("/", 2), "")
         if not (top.endswith(".data") and "-" in top):
-            continue
+            return f"{site}/{member.path}", member
         if kind not in scheme or not rest:
             raise GpulockError(f"{stem}: `{member.path}` is in none of the folders {', '.join(scheme)}")
-        del files[f"{site}/{member.path}"]
         path = re.sub("^lib64/", "lib/", scheme[kind] + rest)  # in a virtualenv, lib64 is a link to lib
-        files[_unreserved(path, stem)] = _script(wheel, member, layout.python) if kind == "scripts" else member
-    return files
+        return _unreserved(path, stem), _script(wheel, member, layout.python) if kind == "scripts" else member
+
+    return dict(
+        from_data(member) if ".data/" in member.path else (f"{site}/{member.path}", member)
+        for member in wheel.members
+        if "__pycache__/" not in member.path  # it would be run in place of the source that people can read
+    )
 
 
 def _script(wheel: UnpackedWheel, member: Member, python: Path) -> Member | Generated:

@@ -17,7 +17,9 @@ import httpx
 
 from gpulock.store.disk import CHUNK
 
+_CUT = "the connection was cut before the end of the answer"
 _LONGEST_DELAY = 0.1  # seconds
+_LONGEST_IDLE = 5  # a firewall may forget a connection without a word
 _Origin = tuple[str, str, int | None]
 
 
@@ -26,7 +28,7 @@ class Connections(httpx.BaseTransport):
 
     def __init__(self, tls: ssl.SSLContext) -> None:
         self._tls = tls
-        self._idle: dict[_Origin, http.client.HTTPConnection] = {}
+        self._idle: dict[_Origin, tuple[http.client.HTTPConnection, float]] = {}  # each with when it was last used
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         url, timeouts = request.url, request.extensions["timeout"]
@@ -46,7 +48,7 @@ class Connections(httpx.BaseTransport):
         def release(is_read: bool) -> None:
             answer.close()
             if is_read and connection.sock:
-                self._idle[origin] = connection
+                self._idle[origin] = connection, time.monotonic()
             else:
                 connection.close()
 
@@ -56,11 +58,12 @@ class Connections(httpx.BaseTransport):
 
     def close(self) -> None:
         while self._idle:
-            self._idle.popitem()[1].close()
+            self._idle.popitem()[1][0].close()
 
     def _take(self, origin: _Origin) -> http.client.HTTPConnection | None:
-        connection = self._idle.pop(origin, None)
-        if connection and _has_spoken(connection.sock.fileno()):  # unasked, so the server has hung up
+        connection, used = self._idle.pop(origin, (None, 0))
+        # A server that speaks unasked has hung up.
+        if connection and (time.monotonic() > used + _LONGEST_IDLE or _has_spoken(connection.sock.fileno())):
             connection.close()
             return None
         return connection
@@ -101,7 +104,7 @@ class _Body(httpx.SyncByteStream):
             raise
         yield b"".join(parts)
         if answer.length:
-            raise httpx.RemoteProtocolError("the connection was cut before the end of the answer")
+            raise httpx.RemoteProtocolError(_CUT)
         self._is_read = True
 
     def close(self) -> None:
@@ -121,7 +124,9 @@ def _closing_on_error(
         if isinstance(error, OSError):
             raise (silence if isinstance(error, TimeoutError) else failure)(str(error)) from None
         # The standard library's message may quote the address with its signature, or whatever the server sent.
-        raise failure("the exchange is not valid HTTP") from None
+        raise failure(
+            _CUT if isinstance(error, http.client.IncompleteRead) else "the exchange is not valid HTTP"
+        ) from None
 
 
 def _has_spoken(descriptor: int) -> bool:

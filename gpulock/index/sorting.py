@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -39,17 +40,27 @@ def parse_page(
     body = body.removeprefix(codecs.BOM_UTF8)
     try:
         if "json" in content_type or body[:1024].lstrip()[:1] == b"{":
-            return _sorted(body, url, project, without_secret)
+            try:
+                return _sorted(body, url, project, without_secret)
+            except (msgspec.DecodeError, UnicodeError):
+                return _sorted(_tidied(body, project), url, project, without_secret)
         return make_page(*html_entries(body.decode(errors="replace"), url), project, without_secret)
     except MalformedListing:
         raise
-    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+    except (ValueError, TypeError, KeyError, RecursionError, msgspec.MsgspecError) as error:
         raise MalformedListing("it is not a valid project page") from error
 
 
 def make_page(entries: Iterable[Entry], base: str, project: str, without_secret: Callable[[str], str] = str) -> Page:
     """Of the project's wheels and sdists. Other kinds of file, and names that hold no valid version, are left out."""
     return _sorted(msgspec.json.encode({"files": list(entries)}), base, project, without_secret)
+
+
+def _tidied(body: bytes, project: str) -> bytes:
+    """msgspec refuses a whole page for one NaN, half a surrogate pair in a yank's reason, or an egg with no link."""
+    page = json.loads(body, parse_constant=lambda _name: None)
+    page["files"] = [entry for entry in page["files"] if file_version(entry["filename"], project)]
+    return json.dumps(page, ensure_ascii=False).encode(errors="replace")
 
 
 def _sorted(body: bytes, base: str, project: str, without_secret: Callable[[str], str]) -> Page:
@@ -72,7 +83,10 @@ def _sorted(body: bytes, base: str, project: str, without_secret: Callable[[str]
 def _remove_secrets(rows: list[_Row], texts: list[Raw], base: str, without_secret: Callable[[str], str]) -> None:
     for place, row in enumerate(rows):
         if "@" in base or "@" in row.url:
-            row.url = without_secret(urljoin(base, row.url))
+            try:
+                row.url = without_secret(urljoin(base, row.url))
+            except ValueError:
+                row.url = ""
             texts[place] = Raw(msgspec.json.encode(msgspec.json.decode(bytes(texts[place])) | {"url": row.url}))
 
 

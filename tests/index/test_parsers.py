@@ -153,6 +153,20 @@ def test_sorting_a_page_agrees_with_reading_every_entry():
     assert found > 300
 
 
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"filename": "my_lib-0.1.tar.gz", "url": "old", "yanked": "half of \ud83d", "upload-time": "2999-01-01T00:00Z"},
+        {"filename": "my_lib-0.1.egg", "url": None, "size": float("nan")},
+        {"filename": "my_lib-0.1.egg"},
+        {"filename": "my_lib-0.1.tar.gz", "url": "http://user@[host/x"},
+    ],
+)
+def test_one_odd_entry_does_not_spoil_a_page(odd):
+    body = json.dumps({"files": [odd, {"filename": "my_lib-1.tar.gz", "url": "x"}]}).encode()
+    assert [file.name for file in listed(body, cutoff="2020-02-15T00:00:00+00:00")] == ["my_lib-1.tar.gz"]
+
+
 def test_a_newer_major_version_of_the_api_is_refused():
     with pytest.raises(MalformedListing, match=r"version 2\.0"):
         listed(b'{"meta": {"api-version": "2.0"}, "files": []}')

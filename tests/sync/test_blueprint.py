@@ -1,10 +1,11 @@
+import os
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
-from gpulock.environment.blueprint import find_blueprint
+from gpulock.environment.blueprint import BLUEPRINTS, find_blueprint
 from gpulock.environment.create import create_virtualenv
 from gpulock.progress import Reporter
 from tests.support.packages import Release
@@ -21,6 +22,18 @@ def test_an_environment_from_the_cache_is_what_virtualenv_writes(cache, tmp_path
     shutil.rmtree(folder)
     find_blueprint(cache, interpreter, PYTHON, None, Reporter()).create(folder, "thesis")
     assert contents(folder) == written
+
+
+def test_what_virtualenv_takes_from_one_syncs_variables_reaches_no_other(cache, tmp_path):
+    for environ in ({**os.environ, "TCL_LIBRARY": str(tmp_path)}, os.environ, os.environ):
+        find_blueprint(cache, Path(sys.executable).resolve(), PYTHON, environ, Reporter())
+    assert len(os.listdir(cache.root / BLUEPRINTS)) == 2
+
+
+def test_a_cache_that_takes_no_writes_still_gives_an_environment(cache, tmp_path):
+    cache.root.write_text("not a folder")
+    find_blueprint(cache, Path(sys.executable).resolve(), PYTHON, None, Reporter()).create(tmp_path / "env", "thesis")
+    assert (tmp_path / "env/bin/python").exists()
 
 
 def test_a_second_environment_starts_no_virtualenv_and_holds_every_file(project, gpulock, tmp_path):
