@@ -124,9 +124,8 @@ def _closing_on_error(
         if isinstance(error, OSError):
             raise (silence if isinstance(error, TimeoutError) else failure)(str(error)) from None
         # The standard library's message may quote the address with its signature, or whatever the server sent.
-        raise failure(
-            _CUT if isinstance(error, http.client.IncompleteRead) else "the exchange is not valid HTTP"
-        ) from None
+        is_cut = isinstance(error, http.client.IncompleteRead)
+        raise failure(_CUT if is_cut else "the exchange is not valid HTTP") from None
 
 
 def _has_spoken(descriptor: int) -> bool:
