@@ -33,6 +33,10 @@ class _Texts(msgspec.Struct):
     meta: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
+# Made here, by one thread: msgspec 0.19 can crash if a type is first used by two at once.
+_ROWS, _TEXTS = msgspec.json.Decoder(_Rows), msgspec.json.Decoder(_Texts)
+
+
 def parse_page(
     body: bytes, content_type: str, url: str, project: str, without_secret: Callable[[str], str] = str
 ) -> Page:
@@ -64,10 +68,10 @@ def _tidied(body: bytes, project: str) -> bytes:
 
 
 def _sorted(body: bytes, base: str, project: str, without_secret: Callable[[str], str]) -> Page:
-    page = msgspec.json.decode(body, type=_Texts)
+    page = _TEXTS.decode(body)
     if (api := str(page.meta.get("api-version", "1"))).partition(".")[0] != "1":
         raise MalformedListing(f"it uses version {api[:20]} of the index API, and gpulock knows version 1")
-    rows, texts = msgspec.json.decode(body, type=_Rows).files, page.files or []
+    rows, texts = _ROWS.decode(body).files, page.files or []
     if "@" in base or "@" in "".join([row.url for row in rows]):
         _remove_secrets(rows, texts, base, without_secret)
     base = without_secret(base.partition("?")[0]) if "@" in base else base.partition("?")[0]

@@ -156,7 +156,12 @@ def test_sorting_a_page_agrees_with_reading_every_entry():
 @pytest.mark.parametrize(
     "odd",
     [
-        {"filename": "my_lib-0.1.tar.gz", "url": "old", "yanked": "half of \ud83d", "upload-time": "2999-01-01T00:00Z"},
+        {
+            "filename": "my_lib-0.1.tar.gz",
+            "url": "old",
+            "yanked": "\ud83d",
+            "upload-time": "2999-01-01T00:00:00Z",
+        },
         {"filename": "my_lib-0.1.egg", "url": None, "size": float("nan")},
         {"filename": "my_lib-0.1.egg"},
         {"filename": "my_lib-0.1.tar.gz", "url": "http://user@[host/x"},
