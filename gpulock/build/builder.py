@@ -157,8 +157,7 @@ class Builder:
         lines = [f"{describe(package)}, for {self._interpreter}"]
         lines += [f"with {describe(each)}" for each in (package.build or Build()).requires]
         lines += [f"{name}={shlex.quote(value)}" for name, value in locked.items()]
-        text = "".join(f"== {line}\n" for line in lines)
-        self._cache.write(BUILD_LOGS, log.name, text.encode("utf-8", "replace"))
+        self._cache.write(log, "".join(f"== {line}\n" for line in lines).encode("utf-8", "replace"))
         self._reporter.detail(f"The log of {describe(package)} is {log}")
         return log
 

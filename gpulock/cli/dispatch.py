@@ -54,8 +54,9 @@ def build_parser(commands: list[str], *, lists_all: bool = True) -> argparse.Arg
     parser.set_defaults(directory=None, quiet=False, verbose=False)
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for command, summary in COMMANDS.items():
-        if lists_all or command in commands:
-            subparser = subparsers.add_parser(command, help=summary, description=summary, allow_abbrev=False)
+        if not lists_all and command not in commands:
+            continue
+        subparser = subparsers.add_parser(command, help=summary, description=summary, allow_abbrev=False)
         if command in commands:
             command_module(command).add_arguments(subparser)
             add_common_options(subparser)

@@ -53,9 +53,8 @@ def _read(layout: Layout, entry: str, only: str) -> Distribution:
         files = _checked(metadata, [[line, ""] for line in _lines(f"{folder}/installed-files.txt") if only in line])
     else:
         try:
-            files = _checked(
-                layout.site, list(csv.reader([line for line in _lines(f"{folder}/RECORD") if only in line]))
-            )
+            lines = [line for line in _lines(f"{folder}/RECORD") if only in line]
+            files = _checked(layout.site, list(csv.reader(lines)))
         except csv.Error:
             files = {}
     locked_name, _, key = "".join(_lines(f"{folder}/{_KEY_FILE}")).partition(" ")
@@ -77,8 +76,7 @@ def _checked(base: str, rows: list[list[str]]) -> dict[str, str]:
 
 def _lines(path: str) -> list[str]:
     try:
-        with open(path, "rb", buffering=0) as file:
-            text = file.read().decode(errors="replace").replace("\0", "")
-        return (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).split("\n")
+        with open(path, encoding="utf-8", errors="replace") as file:
+            return file.read().replace("\0", "").split("\n")
     except OSError:
         return []

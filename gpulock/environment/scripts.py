@@ -39,7 +39,7 @@ def with_interpreter(script: bytes, python: Path) -> bytes:
 
 def launchers(entry_points: bytes, python: Path, origin: str) -> Iterator[tuple[str, bytes]]:
     """The file name and content for each command that `entry_points.txt` declares."""
-    if b"_scripts" not in entry_points:
+    if not entry_points:
         return
     import configparser
 

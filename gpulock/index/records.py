@@ -74,7 +74,7 @@ class Records:
 
     def write(self, key: str, value: object, attachment: bytes = b"") -> None:
         head = json.dumps(value, separators=(",", ":"), check_circular=False).encode() + b"\n"
-        self.cache.write(self.bucket, digest(key), _checksum(head) + head, attachment)
+        self.cache.write(self.cache.bucket(self.bucket) / digest(key), _checksum(head) + head, attachment)
 
     def _path(self, key: str) -> str:
         return f"{self.cache.root}/{self.bucket}/{digest(key)}"

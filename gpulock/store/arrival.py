@@ -1,7 +1,7 @@
 """Inflating a wheel's large members while it downloads, so that their packed bytes never reach the disk.
 
 Until the last byte has come, neither the wheel's hash nor its directory is known. So nothing here takes a name from the
-wheel or refuses anything: members go to numbered files in a staging folder, and `wheels.py` adopts those that the
+wheel or refuses anything: members go to numbered files in a staging folder, and `unpack.py` adopts those that the
 directory of the verified archive confirms. The archive keeps all its other bytes, with holes where these members were.
 """
 

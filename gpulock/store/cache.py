@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gpulock.leftovers import abandoned, temporary_name
-from gpulock.store.disk import NEW_FILE, explain_disk_errors, remove_tree, write_all
+from gpulock.store.disk import explain_disk_errors, remove_tree
 
 ARCHIVES = "archives-v1"
 STAGING = "staging"
@@ -94,15 +94,11 @@ class Cache:
         with self.staging() as folder, suppress(FileNotFoundError):
             entry.rename(folder / "entry")
 
-    def write(self, bucket: str, name: str, *parts: bytes) -> None:
+    def write(self, path: Path, *parts: bytes) -> None:
         with self.staged_file() as staged:
-            descriptor = os.open(staged, NEW_FILE, 0o666)  # with fewer system calls than `open`
-            try:
-                for part in parts:
-                    write_all(descriptor, part)
-            finally:
-                os.close(descriptor)
-            self.publish(staged, self.bucket(bucket) / name)
+            with staged.open("xb") as file:
+                file.writelines(parts)
+            self.publish(staged, path)
 
     def share(self, path: Path) -> None:
         """If the cache's folder is writable by its group, open `path` to that group whatever the umask."""

@@ -61,11 +61,6 @@ def _fallocate() -> Any:
     return function
 
 
-def write_all(descriptor: int, content: bytes) -> None:
-    while content:
-        content = content[os.write(descriptor, content) :]
-
-
 def create_shared(path: Path, size: int, executable: bool) -> IO[bytes]:
     """A new file of the cache, for `size` bytes."""
     # Read-only, since an edit through a hard link would reach every environment. Windows couldn't delete such a file.

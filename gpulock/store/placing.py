@@ -14,7 +14,7 @@ from pathlib import Path
 
 from gpulock.errors import GpulockError
 from gpulock.progress import Reporter
-from gpulock.store.disk import CHUNK, NEW_FILE, write_all
+from gpulock.store.disk import CHUNK, NEW_FILE
 from gpulock.store.wheels import LARGE, Member, UnpackedWheel
 
 _FICLONE = 0x40049409
@@ -35,7 +35,7 @@ class Placer:
             for member, destination in files:
                 _, size, _, executable, place = member
                 if size >= LARGE:
-                    self.place_file(f"{wheel.folder}/{place}", destination, executable)
+                    self.place_file(wheel.large_file(member), destination, executable)
                     continue
                 descriptor = _create(destination, executable)
                 try:
@@ -44,35 +44,35 @@ class Placer:
                         if len(content := pack.read(size)) != size:
                             raise GpulockError(f"{wheel.pack} changed while it was being read", hints=["try again"])
                         os.lseek(descriptor, 0, os.SEEK_SET)
-                        write_all(descriptor, content)
+                        _write_all(descriptor, content)
                 finally:
                     os.close(descriptor)
 
     def _send(self, source: int, start: int, size: int, descriptor: int) -> bool:
         """Copy within the kernel. After any trouble the plain way is taken, which also gives the right error."""
-        if self._can_send:
+        if sys.platform == "linux" and self._can_send:
             try:
                 return os.sendfile(descriptor, source, start, size) == size
             except OSError:
                 self._can_send = False
         return False
 
-    def place_file(self, source: Path | str, destination: str, executable: bool) -> None:
+    def place_file(self, source: Path, destination: str, executable: bool) -> None:
         if self._reflink(source, destination, executable) or (_is_binary(source) and self._link(source, destination)):
             return
         # Not shutil.copyfile, which truncates the file that was made for it: ext4 then writes that out at once.
-        with open(source, "rb", buffering=0) as original, open(_create(destination, executable), "wb") as copy:
+        with source.open("rb", buffering=0) as original, open(_create(destination, executable), "wb") as copy:
             size = os.fstat(original.fileno()).st_size
             if not self._send(original.fileno(), 0, size, copy.fileno()):
                 copy.seek(0)
                 shutil.copyfileobj(original, copy, CHUNK)
 
-    def _reflink(self, source: Path | str, destination: str, executable: bool) -> bool:
+    def _reflink(self, source: Path, destination: str, executable: bool) -> bool:
         if sys.platform != "linux" or not self._can_reflink:
             return False
         import fcntl
 
-        with open(source, "rb") as original:
+        with source.open("rb") as original:
             clone = os.open(destination, NEW_FILE, 0o777 if executable else 0o666)
             try:
                 fcntl.ioctl(clone, _FICLONE, original.fileno())
@@ -84,7 +84,7 @@ class Placer:
                 os.close(clone)
         return True
 
-    def _link(self, source: Path | str, destination: str) -> bool:
+    def _link(self, source: Path, destination: str) -> bool:
         try:
             os.link(source, destination)
         except OSError as error:
@@ -99,7 +99,7 @@ class Placer:
 def write_new(path: str, content: bytes, executable: bool = False) -> None:
     descriptor = _create(path, executable)
     try:
-        write_all(descriptor, content)
+        _write_all(descriptor, content)
     finally:
         os.close(descriptor)
 
@@ -113,7 +113,12 @@ def _create(path: str, executable: bool) -> int:
         return os.open(path, NEW_FILE, 0o777 if executable else 0o666)
 
 
-def _is_binary(path: Path | str) -> bool:
+def _write_all(descriptor: int, content: bytes) -> None:
+    while content:
+        content = content[os.write(descriptor, content) :]
+
+
+def _is_binary(path: Path) -> bool:
     """Text is what people edit in place, so it is never shared."""
-    with open(path, "rb", buffering=0) as file:
+    with path.open("rb", buffering=0) as file:
         return b"\0" in file.read(4096)

@@ -52,7 +52,7 @@ class UnpackedWheel:
     def read(self, member: Member) -> bytes:
         if member.size >= LARGE:
             return self.large_file(member).read_bytes()
-        with open(f"{self.folder}/{_PACK}", "rb", buffering=0) as pack:
+        with self.pack.open("rb", buffering=0) as pack:
             pack.seek(member.place)
             return pack.read(member.size)
 
@@ -70,8 +70,7 @@ class UnpackedWheel:
     def metadata_file(self, name: str) -> bytes:
         """A file of the dist-info folder, such as METADATA; empty if there is none."""
         path = f"{self.dist_info}/{name}"
-        paths = list(map(attrgetter("path"), self.members))
-        return self.read(self.members[paths.index(path)]) if path in paths else b""
+        return next((self.read(member) for member in reversed(self.members) if member.path == path), b"")
 
 
 def record_digest(chunks: Iterable[bytes]) -> str:

@@ -86,7 +86,7 @@ class Gatherer:
         files |= {file: partial(self.file, file, url=download_url(file)) for file in native if file not in files}
         if self.indexes.offline:
             absent = [partial(files.pop(file), lambda _count: None) for file in list(files) if not self._at_hand(file)]
-            if absent or len(others) > 1:
+            if absent or len(others) > 1:  # one job alone has no other error to wait for, so it runs beside the rest
                 _attempt_all([*absent, *others.values()])
                 others.clear()
         self._run_together(files, others.values())

@@ -202,7 +202,6 @@ def test_every_damaged_cache_entry_is_replaced(index, connect, cache, served, da
     assert ask() == clean
 
 
-@pytest.mark.skipif(os.name == "nt", reason="needs a limit on file sizes")
 def test_a_cached_listing_that_changes_while_it_is_in_use(index, connect, cache):
     index.cache_control = "max-age=600"
     index.add(Release("a", "1"), Release("a", "2"), Release("a", "3"))
@@ -224,6 +223,7 @@ def test_a_cached_listing_that_changes_while_it_is_in_use(index, connect, cache)
         list(third.files)
 
 
+@pytest.mark.skipif(os.name == "nt", reason="needs a limit on file sizes")
 def test_a_full_disk_names_the_cache_and_leaves_nothing(index, cache, served):
     script = f"""
 import pathlib, resource

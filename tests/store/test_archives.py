@@ -9,7 +9,7 @@ import pytest
 
 from gpulock.errors import GpulockError
 from gpulock.store.archives import BadArchive, extract
-from gpulock.store.paths import UnsafePath, inside
+from gpulock.store.paths import UnsafePath, all_normalised, inside, normalised
 
 
 def tar(path, *members):
@@ -39,6 +39,18 @@ def test_any_accepted_path_is_inside(tmp_path):
             assert tmp_path in path.resolve().parents
             accepted += 1
     assert accepted > 300
+
+
+def test_checking_paths_together_agrees_with_checking_each():
+    def outcome(check, paths):
+        with suppress(UnsafePath):
+            return check(paths)
+
+    generator, letters = random.Random(8), ["..", ".", "/", "/", "\\", ":", "\n", "\0", *"abcdefgh"]
+    lists = [["".join(generator.choices(letters, k=generator.randint(0, 4))) for _ in range(2)] for _ in range(3000)]
+    expected = [outcome(lambda paths: list(map(normalised, paths)), paths) for paths in lists]
+    assert [outcome(all_normalised, paths) for paths in lists] == expected
+    assert 300 < expected.count(None) < 2700
 
 
 def test_a_tar_keeps_its_links_and_loses_special_modes(tmp_path):
