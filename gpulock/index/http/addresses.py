@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,10 +25,12 @@ if TYPE_CHECKING:
 _WITH_USER = re.compile(r"(?i)(https?://)([^/\s]*)@(.*)", re.DOTALL)
 
 
-@dataclass(frozen=True)
-class Credentials:
-    username: str = field(repr=False)  # often a token
-    password: str = field(repr=False)
+class Credentials(Struct, frozen=True):
+    username: str  # often a token
+    password: str
+
+    def __repr__(self) -> str:
+        return "Credentials()"
 
     @property
     def header(self) -> dict[str, str]:
@@ -126,15 +127,16 @@ def local_path(url: str, root: Path = Path()) -> Path:
 
 
 def netrc_credentials(url: str) -> Credentials | None:
-    home = Path(os.path.expanduser("~"))
-    names = [os.environ["NETRC"]] if os.environ.get("NETRC") else [str(home / ".netrc"), str(home / "_netrc")]
-    path = next((name for name in names if os.path.isfile(name)), None)
-    return _read_netrc(path).get(urlsplit(url).hostname or "") if path else None
+    names = (os.environ["NETRC"],) if os.environ.get("NETRC") else map(os.path.expanduser, ("~/.netrc", "~/_netrc"))
+    hosts = _read_netrc(*names)
+    return hosts.get(urlsplit(url).hostname or "") if hosts else None
 
 
 @cache
-def _read_netrc(path: str) -> dict[str, Credentials]:
-    """By host. The `default` entry is never used: it would go to every host that a listing links to."""
+def _read_netrc(*names: str) -> dict[str, Credentials]:
+    """The first that exists, by host. Its `default` entry would go to every host that a listing links to."""
+    if not (path := next(filter(os.path.isfile, names), None)):
+        return {}
     import netrc
 
     try:
@@ -175,14 +177,16 @@ def tls_context(*, with_certificates: bool) -> ssl.SSLContext:
         context.load_verify_locations(certifi.where())
     named = {name: environ.get(name) for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")}
     named |= {f"pip's `{key}`": pip_setting(key, environ) for key in ("cert", "client-cert")}
+    loaded = {environ.get("SSL_CERT_FILE")} if context.cert_store_stats()["x509"] else set()
     for setting, path in ((setting, os.path.expanduser(path)) for setting, path in named.items() if path):
         try:
             if setting == "pip's `client-cert`":
                 context.load_cert_chain(path)
             elif os.path.isdir(path):
                 context.load_verify_locations(capath=path)
-            else:
+            elif path not in loaded:  # a site names its one bundle in every tool's setting
                 context.load_verify_locations(path)
+                loaded.add(path)
         except OSError:
             raise UsageError(f"{setting} names {path}, which can't be read as PEM certificates") from None
     return context

@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from gpulock import __version__
 from gpulock.base.errors import GpulockError
+from gpulock.base.lazy import Once
 from gpulock.base.progress import Reporter
 from gpulock.compat.distributions import IndexUnreachable
 from gpulock.index.http.addresses import Credentials, Remote, origin, proxy_for, shown, tls_context
@@ -79,6 +80,7 @@ class Transport:
         self._tls: dict[bool, ssl.SSLContext] = {}
         self._cookies: CookieJar | None = None
         self._pips_proxy = pips_proxy
+        self._proxies: Once[str | None] = Once()
         self._down: dict[tuple[str, bool], str] = {}
         self._learned: dict[tuple[str, str], Credentials] = {}
 
@@ -219,7 +221,7 @@ class Transport:
 
         from gpulock.index.http.connections import Connections
 
-        proxy = proxy_for(url, pips=self._pips_proxy)
+        proxy = self._proxies.get(origin(url), lambda: proxy_for(url, pips=self._pips_proxy))
         secure = any(address.lower().startswith("https:") for address in (url, proxy or ""))
         if secure not in self._tls:
             self._tls[secure] = tls_context(with_certificates=secure)
