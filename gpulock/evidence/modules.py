@@ -17,6 +17,7 @@ _SCRIPTS = re.compile(r"^\[(?:console|gui)_scripts\]([^\0]*?)(?=^\[|\Z)", re.MUL
 _SCRIPT = re.compile(
     r"^ *([\w.-]+) *= *([\w.]+)[\w.: ]*\r?$", re.MULTILINE
 )  # one that needs an extra names it in brackets
+_SHIM = re.compile(r"sys\.modules(?=(.*))")
 _MOST_TOP_MODULES = 3
 # Not `sys.stdlib_module_names`, which differs between Pythons: these only keep the records small.
 _COMMON = frozenset(("os", "sys", "re", "typing", "collections", "functools", "itertools", "math", "logging", "abc"))
@@ -190,7 +191,8 @@ class _Walk:
         self._modules, self._is_shallow, self._is_eager = modules, is_shallow, is_eager
         self._seen: set[str] = set()
         self._patched: set[str] = set()
-        self._shims: list[str] = []  # the code of modules that may put others in place
+        self._shimmed: set[str] = set()  # what follows each mention of sys.modules on its line
+        self._sets_path = False
         self.insisted: set[str] = set()
 
     def beyond(self, starts: Iterable[str]) -> tuple[Use, ...]:
@@ -205,7 +207,8 @@ class _Walk:
             uses = uses_in(code, package := modules.package_of(module))
             self._patched |= uses.patched
             self.insisted |= uses.insisted if package == module else set()
-            self._shims += [code] if "sys.modules" in code or "sys.path" in code else []
+            self._shimmed.update(_SHIM.findall(code))
+            self._sets_path |= "sys.path" in code
             if uses.neighbours and not self._is_shallow:
                 near = (each for each in modules.sources if each.rpartition(".")[0] == package and "._" not in each)
                 pending += (each for each in near if each.endswith(uses.neighbours))
@@ -226,9 +229,11 @@ class _Walk:
         """By the package itself: as a patch, a stand-in, or a copy that it puts on the path."""
         if self._patched.intersection(prefixes(str(use))):
             return True
-        if any(re.search(rf"""sys\.modules.{{1,12}}["']{re.escape(use.top)}\b""", code) for code in self._shims):
+        if any(
+            re.match(rf""".{{1,12}}["']{re.escape(use.top)}\b""", line) for line in self._shimmed if use.top in line
+        ):
             return True
-        return use.top in self._copies and any("sys.path" in code for code in self._shims)
+        return self._sets_path and use.top in self._copies
 
     @cached_property
     def _copies(self) -> set[str]:

@@ -148,7 +148,7 @@ def uses_in(source: str, package: str) -> Uses:
         if guard is None and "." in text and not _CONDITIONAL.search(text):
             evaluated = _ANNOTATION.sub("", text) if keyword else text
             certain += _attributes(_ATTRIBUTE.findall(evaluated), aliases)
-    tried = (body for _, body in _INSISTING.findall(code)) if "raise" in code else ()
+    tried = (body for _, body in _INSISTING.findall(code)) if "raise" in code and "try:" in code else ()
     is_registry = "import_module(" in at_import and _LISTS_A_FOLDER.search(at_import) and "try:" not in at_import
     return Uses(
         tuple(dict.fromkeys(certain)),
@@ -186,7 +186,8 @@ def _statements(code: str) -> Iterator[_Statement]:
         if not line or line.isspace():
             continue
         parts.append(line)
-        depth += sum(map(line.count, "([{")) - sum(map(line.count, ")]}"))
+        count = line.count
+        depth += count("(") + count("[") + count("{") - count(")") - count("]") - count("}")
         if depth > 0:
             continue
         whole, parts, depth = " ".join(parts), [], 0
