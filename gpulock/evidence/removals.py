@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import lzma
 import zipfile
 from collections.abc import Iterable
 from functools import cache, cached_property
@@ -12,6 +11,7 @@ import msgspec
 
 from gpulock.base.lazy import Once
 from gpulock.compat.imports import Library, Removals, Use
+from gpulock.store.zips import member_bytes, read_directory
 
 SHIPPED = Path(__file__).with_name("removals.zip")
 _LIBRARIES = "libraries.json"
@@ -44,7 +44,7 @@ class RemovalTable:
     def removals(self, library: Library) -> Removals:
         def load() -> Removals:
             absent: dict[str, int] = {}
-            for line in lzma.decompress(self._read(library.project)).decode().splitlines():
+            for line in self._read(library.project).decode().splitlines():
                 holder, mask, *names = line.split(" ")
                 absent |= dict.fromkeys((holder + name for name in names), int(mask, 16))
             return Removals(library, absent)
@@ -53,8 +53,8 @@ class RemovalTable:
 
     def _read(self, member: str) -> bytes:
         assert self._path
-        with zipfile.ZipFile(self._path) as archive:
-            return archive.read(member)
+        with self._path.open("rb") as file:
+            return member_bytes(file, next(each for each in read_directory(file) if each.name == member))
 
 
 @cache
@@ -74,5 +74,5 @@ def write_removals(path: Path, entries: Iterable[Removals]) -> None:
                 holder, dot, name = gone.rpartition(".")
                 lines.setdefault((holder + dot, mask), []).append(name)
             text = "".join(f"{holder} {mask:x} {' '.join(names)}\n" for (holder, mask), names in sorted(lines.items()))
-            archive.writestr(zipfile.ZipInfo(entry.library.project), lzma.compress(text.encode(), preset=4))
+            archive.writestr(zipfile.ZipInfo(entry.library.project), text, zipfile.ZIP_DEFLATED)
     staged.replace(path)

@@ -6,7 +6,6 @@ hashes: a wheel of the same name from another index, or built at home, is not ta
 
 from __future__ import annotations
 
-import lzma
 import sys
 import zipfile
 from array import array
@@ -42,13 +41,20 @@ def short_hash(sha256: str) -> bytes:
     return bytes.fromhex(sha256[: 2 * _HASH_BYTES])
 
 
-class _Project(msgspec.Struct, array_like=True):
+class _Project(msgspec.Struct, array_like=True, dict=True):
     """Releases repeat each other's symbols, so each stands once in `symbols`, and a set of them is a bit mask."""
 
     symbols: str = ""
     files: list[str] = []
     hashes: list[bytes] = []  # for each file, those of its Row run together
     measurements: list[msgspec.Raw] = []
+
+    @cached_property
+    def _symbols(self) -> list[str]:
+        return self.symbols.split()
+
+    def unmasked(self, mask: bytes) -> list[str]:
+        return list(compress(self._symbols, f"{int.from_bytes(mask, 'little'):b}"[::-1].encode().replace(b"0", b"\0")))
 
 
 class _Exports(msgspec.Struct, array_like=True, dict=True):
@@ -83,8 +89,11 @@ class Table:
     def projects(self) -> list[str]:
         return [name for name in self._members if not name.startswith(_EXPORTS)]
 
+    def __contains__(self, project: str) -> bool:
+        return project in self._members
+
     def find(self, project: str, sha256: str) -> Measurement | None:
-        if project not in self._members:
+        if project not in self:
             return None
         wanted = short_hash(sha256)
         for index, hashes in enumerate(self._project(project).hashes):
@@ -125,7 +134,7 @@ class Table:
     def _project(self, name: str) -> _Project:
         def load() -> _Project:
             data = self._read(name)
-            return msgspec.msgpack.decode(lzma.decompress(data), type=_Project) if data else _Project()
+            return msgspec.msgpack.decode(data, type=_Project) if data else _Project()
 
         return self._projects.get(name, load)
 
@@ -139,12 +148,8 @@ class Table:
     def _row(self, name: str, index: int) -> Row:
         def decode() -> Row:
             project = self._project(name)
-            symbols, hashes = project.symbols.split(), project.hashes[index]
-
-            def unmasked(mask: bytes) -> list[str]:
-                return list(compress(symbols, map("1".__eq__, f"{int.from_bytes(mask, 'little'):b}"[::-1])))
-
-            fields = _with_symbols(msgspec.msgpack.decode(project.measurements[index]), unmasked)
+            hashes = project.hashes[index]
+            fields = _with_symbols(msgspec.msgpack.decode(project.measurements[index]), project.unmasked)
             split = tuple(hashes[start : start + _HASH_BYTES] for start in range(0, len(hashes), _HASH_BYTES))
             return Row(project.files[index], split, msgspec.convert(fields, Measurement))
 
@@ -167,12 +172,12 @@ def write_table(path: Path, rows: Mapping[str, Sequence[Row]], builds: Mapping[t
     with zipfile.ZipFile(staged := path.with_suffix(".new"), "w") as archive:
         for name in sorted(rows):
             project = _encode_project(sorted(rows[name], key=lambda row: row.file))
-            archive.writestr(zipfile.ZipInfo(name), lzma.compress(msgspec.msgpack.encode(project), preset=2))
+            archive.writestr(zipfile.ZipInfo(name), msgspec.msgpack.encode(project), zipfile.ZIP_DEFLATED)
         for platform in sorted({platform for platform, _ in builds}):
             exports = _encode_exports({key[1]: builds[key] for key in sorted(builds) if key[0] == platform})
             archive.writestr(
-                zipfile.ZipInfo(_EXPORTS + platform), msgspec.msgpack.encode(exports), zipfile.ZIP_DEFLATED
-            )
+                zipfile.ZipInfo(_EXPORTS + platform), msgspec.msgpack.encode(exports)
+            )  # digests don't pack
     staged.replace(path)
 
 

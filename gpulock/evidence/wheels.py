@@ -53,6 +53,9 @@ class Wheels:
         """From the table alone."""
         return self._table.find(file.project, file.sha256) if self._table and file.sha256 else None
 
+    def knows_of(self, project: str) -> bool:
+        return bool(self._table and project in self._table)
+
     def measure(
         self, file: IndexFile, deep: bool = False, *, requires: Sequence[Requirement] = (), named: bool = False
     ) -> Measurement:

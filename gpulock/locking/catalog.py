@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import quote
 
 from packaging.requirements import Requirement
@@ -30,7 +30,6 @@ from gpulock.evidence.wheels import Wheels
 from gpulock.hardware.machine import Machine
 from gpulock.hardware.tables import Numbers
 from gpulock.index.client import Indexes
-from gpulock.index.direct import Direct, resolve_direct, source_path
 from gpulock.index.http.transport import Refused
 from gpulock.index.listings.files import possible_projects
 from gpulock.lockfile.model import (
@@ -50,6 +49,9 @@ from gpulock.manifest.model import Manifest, without_credentials
 from gpulock.native.channel import Channel
 from gpulock.native.redist import check_archives
 from gpulock.recipes.book import Vendor
+
+if TYPE_CHECKING:
+    from gpulock.index.direct import Direct
 
 T = TypeVar("T")
 _THREADS = 16
@@ -137,6 +139,8 @@ class Sources:
 
     def direct_file(self, name: str, url: str, kept: Package | None, python: str) -> IndexFile:
         """`kept` is the asker's own pin. Without one, it takes another resolution's."""
+        from gpulock.index.direct import resolve_direct
+
         pin = kept if kept and kept.source else self._kept_sources.get(name, Package(name, "0"))
         resolve = partial(resolve_direct, self.indexes, name, url, previous=pin.source, previous_file=pin.file)
         direct = self._resolved.get(asked := (name, url, pin.source, pin.file), resolve)
@@ -164,7 +168,7 @@ class Sources:
         def local() -> IndexFile:
             package = self.package(file)
             assert package.file
-            url = source_path(self.indexes, package).as_uri()
+            url = self._source_path(package).as_uri()
             return replace(file, url=url, size=package.file.size, sha256=package.file.sha256)
 
         return self._direct_files.get(file, local)
@@ -172,7 +176,12 @@ class Sources:
     def path(self, package: Package) -> Path:
         """Its archive, folder or checkout."""
         urls = {line.name: line.requirement.url for line in self.manifest.dependencies}
-        return source_path(self.indexes, package, url=urls.get(package.name) if package.source else None)
+        return self._source_path(package, urls.get(package.name) if package.source else None)
+
+    def _source_path(self, package: Package, url: str | None = None) -> Path:
+        from gpulock.index.direct import source_path
+
+        return source_path(self.indexes, package, url=url)
 
     def _with_evidence(self, package: Package, static: Metadata) -> Metadata:
         from gpulock.evidence.sdists import Sdists, completed
@@ -297,6 +306,9 @@ class TargetCatalog:
 
     def known(self, file: IndexFile) -> Measurement | None:
         return self.sources.wheels.known(file)
+
+    def knows_of(self, project: str) -> bool:
+        return self.sources.wheels.knows_of(project)
 
     def measure(self, file: IndexFile, deep: bool, *, requires: Sequence[Requirement], named: bool) -> Measurement:
         if file in self._pinned:

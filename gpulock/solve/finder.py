@@ -236,7 +236,10 @@ class Finder:
 
     def follows_measured_rejection(self, candidate: Candidate) -> bool:
         """Whether it was reached by passing a release whose binaries don't run here."""
-        releases = self.listings.releases((candidate.name,)) if candidate.file.origin is not Origin.DIRECT else ()
+        name, read = candidate.name, self.problem.measurements
+        if not (self.listings.catalog.knows_of(name) or any(file.project == name for file in read)):
+            return False
+        releases = self.listings.releases((name,)) if candidate.file.origin is not Origin.DIRECT else ()
         newer = takewhile(lambda release: release.version > candidate.version, releases)
         return any(_is_measured_unfit(each) for release in newer for each in release.candidates)
 

@@ -27,6 +27,7 @@ from gpulock.solve.nodes import Bound, Candidate
 
 if TYPE_CHECKING:
     from gpulock.solve.evaluator import Release
+    from gpulock.solve.solver import Solution
 
 MAX_ATTEMPTS = 20_000
 
@@ -75,6 +76,9 @@ class Catalog(Protocol):
     def known(self, file: IndexFile) -> Measurement | None:
         """What costs no reading."""
 
+    def knows_of(self, project: str) -> bool:
+        """Whether any of its files may be `known`."""
+
     def measure(self, file: IndexFile, deep: bool, *, requires: Sequence[Pep508], named: bool) -> Measurement:
         """`named` says that the user wants this one to use a GPU."""
 
@@ -116,6 +120,7 @@ class Problem(Struct, frozen=True):
     costs: dict[Hashable, float] | None = None  # of the CUDA majors that earlier rounds tried; shared by them all
     deep: bool = False  # read chosen files whatever it costs
     order: Callable[[str, Sequence[Release]], Sequence[Release]] | None = None  # by key, in place of newest first
+    read_ahead: Callable[[Solution], None] | None = None  # is shown what a search found, before that is read
     role: str = "run"
     max_attempts: int = MAX_ATTEMPTS
 
