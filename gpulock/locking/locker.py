@@ -28,10 +28,9 @@ from gpulock.locking.groups import MovedBack, main_first, sharing
 from gpulock.manifest.digest import inputs_digest
 from gpulock.manifest.model import MAIN_GROUP, Dependency, Manifest, describe_target
 from gpulock.recipes.book import RecipeBook
-from gpulock.solve.bounds import Mended, with_bounds
+from gpulock.solve.bounds import Mended, reading_ahead, with_bounds
 from gpulock.solve.choices import backend_for, best_solution
 from gpulock.solve.explain.prebuilt import remarks_on_failure
-from gpulock.solve.explain.refusal import refusal
 from gpulock.solve.problem import Problem, allowed_pythons
 from gpulock.solve.solver import Failure, Solution
 from gpulock.store.cache import Cache
@@ -128,6 +127,7 @@ class Locker:
             overrides=manifest.overrides,
             upgrading=self.upgrading,
             deep=self._deep,
+            read_ahead=reading_ahead(),
         )
         if kept:
             moved = bool(self.upgrading & {self.book.key(direct) for direct in kept.direct})
@@ -183,6 +183,8 @@ class Locker:
             return attempts[-1][0]
 
         if isinstance(result := solve(problem, pythons), Failure):
+            from gpulock.solve.explain.refusal import refusal
+
             error = refusal(result, pythons, with_hints=self.gives_hints)
             error.details += tuple(
                 f"{each.message}, so its builds were not considered" for each in catalog.outages.values()

@@ -6,8 +6,9 @@ In order of strength: what an extra that nobody asked for says, what a package i
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache, partial
 
 from msgspec import Struct
 from packaging.requirements import Requirement as Pep508
@@ -15,6 +16,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from gpulock.base.values import replace
+from gpulock.solve.escapes import missing_caps
 from gpulock.solve.explain.wording import format_range
 from gpulock.solve.imported import Importers
 from gpulock.solve.nodes import Bound, Source
@@ -27,6 +29,7 @@ _MAX_ATTEMPTS = 3000
 _FOR_ITS_DEVELOPERS = re.compile(r"test|doc|dev|lint|bench|example|quality|typ(e|ing)|build|^ci$")
 _LONGEST_ABBREVIATION = 3
 Solve = Callable[[Problem, Sequence[str]], Solution | Failure]
+Look = Callable[[Solution], Iterable[object]]
 
 
 class Mended(Struct, frozen=True):
@@ -67,10 +70,35 @@ def with_bounds(problem: Problem, pythons: Sequence[str], first: Solution, solve
     )
 
 
+def reading_ahead() -> Callable[[Solution], None]:
+    """Looks for bounds in the background, so that the files that show them arrive together and not in turn.
+
+    Only in the first result: most later ones are thrown away, and differ in few files.
+    """
+    looks: list[Look] = [
+        missing_caps,
+        lambda each: _from_extras(Timeline(each)),
+        lambda each: _from_files(Timeline(each), set()),
+    ]
+
+    def start(solution: Solution) -> None:
+        while looks:
+            solution.solver.listings.catalog.in_background(partial(_exhaust, looks.pop(), solution))
+
+    return start
+
+
+def _exhaust(look: Look, solution: Solution) -> list[object]:
+    return list(look(solution))
+
+
 def _next_bounds(timeline: Timeline, seen: set[Bound]) -> list[Bound]:
+    return [bound for bound in _from_extras(timeline) if bound not in seen] or _from_files(timeline, seen)
+
+
+def _from_files(timeline: Timeline, seen: set[Bound]) -> list[Bound]:
+    """From their imports, or else their dates."""
     problem = timeline.problem
-    if found := [bound for bound in _from_extras(timeline) if bound not in seen]:
-        return found
     evident = {_key(problem, each) for each in problem.bounds if each.source is Source.IMPORT and not each.installs}
     dated = [each for each in contemporaries(timeline, evident) if each not in seen]
     importers = Importers(timeline)
@@ -115,14 +143,18 @@ def _from_extras(timeline: Timeline) -> Iterator[Bound]:
     solution, book = timeline.solution, timeline.problem.book
     chosen, direct = solution.candidates, solution.direct()
     frameworks = list(filter(book.is_framework, chosen))
+
+    @cache
+    def named_by(extra: str) -> set[str]:
+        names = {book.key(extra), *(each for each in frameworks if _is_named_for(extra, each))}
+        names |= {each + extra for each in frameworks}  # `vision` for torchvision
+        return set() if _FOR_ITS_DEVELOPERS.search(extra) else {name for name in names if name in chosen}
+
     for key, owner in chosen.items():
         prepared = solution.prepared(owner)
         asked = {*solution.extras.get(key, ()), *(extra for rule in prepared.facts.rules for extra in rule.extras)}
         for extra in sorted(prepared.metadata.extras - asked):
-            namesakes = {book.key(extra), *(each for each in frameworks if _is_named_for(extra, each))}
-            namesakes |= {each + extra for each in frameworks}  # `vision` for torchvision
-            namesakes &= chosen.keys() - {key}
-            if not namesakes or _FOR_ITS_DEVELOPERS.search(extra) or not timeline.is_open(key):
+            if not (namesakes := named_by(extra) - {key}) or not timeline.is_open(key):
                 continue
             lines = solution.solver.dependencies.lines_of(prepared.metadata, extra)
             by_key = {book.key(canonicalize_name(line.name)): line for line in lines}

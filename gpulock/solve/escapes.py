@@ -19,7 +19,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from gpulock.base.values import replace
-from gpulock.compat.distributions import Metadata, UnusableMetadata
+from gpulock.compat.distributions import IndexFile, Metadata, UnusableMetadata
 from gpulock.compat.facts import stated_backends
 from gpulock.lockfile.model import Origin
 from gpulock.recipes.conditions import Condition
@@ -48,7 +48,7 @@ def without_escapes(problem: Problem, solve: Solve) -> Solution | Failure:
     problem = replace(problem, on_cpu=problem.on_cpu | spared)
     problem, result = _sparing_helpers(problem, solve(problem), solve)
     for _ in range(_ROUNDS):
-        if isinstance(result, Failure) or not (escapes := [*_lost_extras(result)] or [*_missing_caps(result)]):
+        if isinstance(result, Failure) or not (escapes := [*_lost_extras(result)] or [*missing_caps(result)]):
             break
         problem = replace(problem, measurements=result.measurements)
         closed = solve(_closing(problem, escapes))
@@ -78,11 +78,11 @@ def _newer(solver: Solver, chosen: Candidate, asked: Sequence[Requirement] = ())
     return [*later][::-1]
 
 
-def _metadata(solver: Solver, candidate: Candidate) -> Metadata | None:
+def _metadata(solver: Solver, file: IndexFile) -> Metadata | None:
     """Of wheels alone: an sdist would have to be downloaded."""
     with suppress(UnusableMetadata):
-        if candidate.file.is_wheel:
-            return solver.listings.catalog.metadata(candidate.file, may_run_backend=False)
+        if file.is_wheel:
+            return solver.listings.catalog.metadata(file, may_run_backend=False)
     return None
 
 
@@ -99,16 +99,16 @@ def _lost_extras(solution: Solution) -> Iterator[_Escape]:
         asked = [each for each in lines if each.key == extra.base.key]
         newer = (release.candidates[0] for release in reversed(_newer(solver, extra.base, asked)))
         usable = next((each for each in newer if not each.rejection and each.file.yanked is None), None)
-        if usable and (newest := _metadata(solver, usable)) and extra.name in newest.extras:
+        if usable and (newest := _metadata(solver, usable.file)) and extra.name in newest.extras:
             why = f"It has no extra `{extra.name}`, which later releases have and {parent or 'the manifest'} asks for."
             yield _Escape(extra.base.key, Rule(why, _up_to(extra.base), refuse=True), parent is None)
 
 
-def _missing_caps(solution: Solution) -> Iterator[_Escape]:
+def missing_caps(solution: Solution) -> Iterator[_Escape]:
     """A release can't have capped what came out after it, so the caps of its successors hold for it too."""
     solver, problem = solution.solver, solution.solver.problem
     cases = [
-        (chosen, later, [each.candidates[0] for each in _telling(solver, chosen, list(later.values()))])
+        (chosen, later, [each.file for each in _telling(solver, chosen, list(later.values()))])
         for chosen, later in _with_later_dependencies(solution)
     ]
     for successor in (each for _, _, successors in cases for each in successors):

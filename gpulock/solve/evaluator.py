@@ -65,6 +65,11 @@ class Release:
             self._candidates.append(self._evaluator.candidates(self))  # two threads both get the first's objects
         return self._candidates[0]
 
+    @property
+    def file(self) -> IndexFile:
+        """That of its candidates, without evaluating them."""
+        return self._evaluator.best_file(self)
+
     @cached_property
     def has_platform_wheels(self) -> bool:
         return any(name.endswith(".whl") and not name.endswith("-any.whl") for name in self.names)
@@ -105,6 +110,9 @@ class Evaluator:
             measurement = problem.measurements.get(file) or self._catalog.known(file)
         variants = sorted(facts_of(context, problem.book, own, measurement), key=self.cuda_order)
         return [self._evaluated(key, release, file, facts) for facts in variants]
+
+    def best_file(self, release: Release) -> IndexFile:
+        return self._pick_file(release, self._context(release, self.problem.book.key(release.name)))[0]
 
     def rejection(self, facts: Facts) -> Rejection | None:
         problem, context = self.problem, facts.context
@@ -194,7 +202,9 @@ class Evaluator:
         if not name.endswith(".whl"):
             return len(self._ranks) * 2 + name.endswith(".zip")
         if (ending := name.split("-", 2)[-1]) not in self._ranked:  # many packages' wheels end alike
-            self._ranked[ending] = min((self._ranks[tag] for tag in _tags(name) if tag in self._ranks), default=None)
+            is_near = not self._platforms.isdisjoint(ending[:-4].rpartition("-")[2].lower().split("."))
+            ranks = (self._ranks[tag] for tag in _tags(name) if tag in self._ranks) if is_near else ()
+            self._ranked[ending] = min(ranks, default=None)
         return self._ranked[ending]
 
     def _why_no_wheel(self, release: Release) -> Rejection:

@@ -32,6 +32,8 @@ def solve_reading(problem: Problem, solve: Callable[[Problem], Solution | Failur
         result = solve(problem)
         if isinstance(result, Failure):
             return result
+        if problem.read_ahead:
+            problem.read_ahead(result)
         read = _measure(result, _worth_reading(result))
         telling = [candidate for candidate, measurement in read.items() if _matters(result, candidate, measurement)]
         rules = dict(_extras_with_cuda(result))
