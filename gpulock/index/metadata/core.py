@@ -34,10 +34,16 @@ _RUST_TAR_STAMP = 1_153_704_088  # what Rust's tar library, and so maturin, give
 _DAY = 86_400
 _HEADER = re.compile(r"^([\w-]+):(.*(?:\n[ \t].*)*)", re.MULTILINE)
 _NAME = r"[A-Za-z0-9]+(?:[._-][A-Za-z0-9]+)*"
-_CLAUSE = r"(?:[<>]=?|[=!]=) ?[0-9]{1,9}(?:\.[0-9]{1,9})*"
+_NUMBER = r"[0-9]{1,9}(?:\.[0-9]{1,9})*"
+_CLAUSE = rf"(?:[=!]= ?{_NUMBER}\.\*|(?:[<>]=?|[=!]=|~=(?= ?[0-9]+\.)) ?{_NUMBER})"
+_VARIABLE = r"(?:python_(?:full_)?version|platform_(?:system|machine|python_implementation)|sys_platform|os_name)"
+_CONDITION = rf"""{_VARIABLE} (?:[<>]=?|[=!]=) (?:'[\w.]*'|"[\w.]*")"""
 # Only lines that are sure to be valid.
 _PLAINLY_FOR_AN_EXTRA = re.compile(
-    rf"""{_NAME}(?:\[{_NAME}\])? ?(?:{_CLAUSE}(?:, ?{_CLAUSE})* ?)?; extra == (['"])(?P<extra>{_NAME})\1"""
+    rf"{_NAME}(?:\[{_NAME}\])? ?(?:(\()?(?:{_CLAUSE}(?:, ?(?=[<>=!~])|(?![<>=!~])))+(?(1)\)) ?)?; "
+    rf"(?:(\()?(?:{_CONDITION} and )*{_CONDITION}(?(2)\)) and )?"
+    rf"""extra == (['"])(?P<extra>{_NAME})\3""",
+    re.ASCII,
 )
 _DAMAGE = (*DAMAGE, OSError, RuntimeError, ValueError, OverflowError)
 
