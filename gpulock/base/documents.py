@@ -174,7 +174,8 @@ class Table:
 
     def texts(self, key: str) -> tuple[str, ...]:
         """A list of texts; a single one stands for a list of one."""
-        value = self.values.get(key, [])
+        if (value := self.values.get(key)) is None:
+            return ()
         return tuple(self.checked_text(key, item) for item in (value if isinstance(value, list) else [value]))
 
     def text_map(self, key: str) -> dict[str, str]:
@@ -186,7 +187,7 @@ class Table:
         return None if text is None else self.convert(key, text, parse)
 
     def parsed_list(self, key: str, parse: Callable[[str], T]) -> tuple[T, ...]:
-        return tuple(self.convert(key, text, parse) for text in self.texts(key))
+        return tuple(self.convert(key, text, parse) for text in self.texts(key)) if key in self.values else ()
 
     def convert(self, key: str, text: str, parse: Callable[[str], T]) -> T:
         try:

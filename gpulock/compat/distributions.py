@@ -32,7 +32,7 @@ _REPAIRS = (
     (r"~=\s*(\d+)(?=\s*(,|$))", r"~=\1.0"),  # ~=3
     (r"^[\s,]+|[\s,]+$|,\s*(?=,)", ""),  # stray commas
 )
-_REQUIREMENT = re.compile(r"\s*([\w.-]+\s*(?:\[[^\]]*\])?)([^;]*)(;.*)?", re.DOTALL)
+_REQUIREMENT = r"(?s)\s*([\w.-]+\s*(?:\[[^\]]*\])?)([^;]*)(;.*)?"
 _MAX_REPAIRED_LENGTH = 1000
 MAX_LINE = 4000  # of a requirement or a version: past 4,300 digits, Python refuses to read a number
 
@@ -222,7 +222,7 @@ def repair_specifiers(text: str) -> str | None:
 @lru_cache(maxsize=1 << 15)
 def lenient_requirement(text: str) -> Requirement | None:
     """None if it is beyond repair. Releases repeat each other's lines, so results are shared: don't change one."""
-    if (requirement := _strict_requirement(text)) or not (match := _REQUIREMENT.fullmatch(text)):
+    if (requirement := _strict_requirement(text)) or not (match := re.fullmatch(_REQUIREMENT, text)):
         return requirement
     specifiers = repair_specifiers(match[2].strip().removeprefix("(").removesuffix(")"))
     return _strict_requirement(f"{match[1]}{specifiers}{match[3] or ''}") if specifiers else None

@@ -175,7 +175,7 @@ class Facts(Struct, frozen=True, eq=False, dict=True):
             return False
         return not self.cuda_is_measured or self.links_torch or bool(self._loaded or self.libraries)
 
-    @property
+    @cached_property
     def is_gpu_build(self) -> bool:
         described = self.context.backend == "cuda" and any(rule.code or rule.min_gpu for rule in self.rules)
         return bool(self.cuda or self.kernels) or described or self.is_rocm

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
+from functools import cached_property
 
 from msgspec import Struct
 
@@ -122,7 +123,7 @@ class Component(Struct, frozen=True):
     required: bool  # extension modules, or without any the main library; the others are plugins
 
 
-class Measurement(Struct, frozen=True):
+class Measurement(Struct, frozen=True, dict=True):
     """Whatever `depth` or a part's `links_known` and `code.complete` say was not read is unknown, not absent."""
 
     depth: Depth = Depth.NOTHING
@@ -156,7 +157,7 @@ class Measurement(Struct, frozen=True):
         """The highest version of `GLIBC`, `GLIBCXX` or `CXXABI` that any required part asks for."""
         return max((part.newest(family) for part in self.parts(required=True)), default=())
 
-    @property
+    @cached_property
     def gpu_parts(self) -> tuple[Part, ...]:
         """Where its GPU work is done, the most kernels first. A GPU is served if any one of these serves it.
 

@@ -21,7 +21,7 @@ from gpulock.recipes.conditions import Context, Traits
 from gpulock.recipes.rules import BuildRule, Rule
 
 _OLDEST_MAJOR = 9
-_ARCHITECTURE = re.compile(r"([0-9]{1,2})\.?([0-9])")
+_ARCHITECTURE = r"([0-9]{1,2})\.?([0-9])"
 
 
 class Cuda(Struct, frozen=True):
@@ -164,7 +164,7 @@ def _has_exact_code(cuda: Cuda) -> bool:
 def _narrowed(default: str, gpus: Iterable[Gpu]) -> str | None:
     """Of a list such as `80;90;100`, the items that the GPUs need. None unless it is such a list and serves them."""
     separator = next((each for each in ";, " if each in default), ";")
-    matches = [_ARCHITECTURE.fullmatch(item.strip()) for item in default.split(separator)]
+    matches = [re.fullmatch(_ARCHITECTURE, item.strip()) for item in default.split(separator)]
     spelled = {(int(match[1]), int(match[2])): match[0] for match in matches if match}
     serving = [[each for each in spelled if DeviceCode((dotted(each),)).route(gpu.capability)] for gpu in gpus]
     if not all(matches) or not all(serving):

@@ -12,19 +12,21 @@ from msgspec import Struct
 from gpulock.compat.measurement import Depth, Measurement
 
 # torch's namespaces as gcc and MSVC spell them, and its C interface.
-_OF_TORCH = re.compile(
+_OF_TORCH = (
     r"_Z(?:T[VIS]|GV)?Z?N[KRO]*(?:2at|3c10|4c10d|5torch|6caffe2)|(?:aoti_)?torch_|\?.*?@(?:at|c10d?|torch|caffe2)@@"
 )
 # These may be in libtorch_cuda, whose names cost several times as much to read as all the rest.
-_MAYBE_OF_GPU_LIBRARY = re.compile(r"(?i)cuda|cudnn|cublas|nccl|nvshmem|hip|xpu|symmetric_?mem|2at6native|@native@at@@")
+_MAYBE_OF_GPU_LIBRARY = r"(?i)cuda|cudnn|cublas|nccl|nvshmem|hip|xpu|symmetric_?mem|2at6native|@native@at@@"
 _OF_C10_CUDA = re.compile(r"_ZN[KRO]*3c104cuda|\?[^@]*@(?:\w+@)?cuda@c10@@")
-_NAMES_A_RELEASE = re.compile(r"torch[_-]?[0-9][0-9._]+")
+_NAMES_A_RELEASE = r"torch[_-]?[0-9][0-9._]+"
 _DEPENDS_ON_ABI = re.compile(r"cxx11|Ss|Sb|St4list")
 
 
 def is_torch_symbol(symbol: str) -> bool:
     """Whether it is one of those that are compared, on both sides."""
-    return bool(_OF_TORCH.match(symbol) and (_OF_C10_CUDA.match(symbol) or not _MAYBE_OF_GPU_LIBRARY.search(symbol)))
+    return bool(
+        re.match(_OF_TORCH, symbol) and (_OF_C10_CUDA.match(symbol) or not re.search(_MAYBE_OF_GPU_LIBRARY, symbol))
+    )
 
 
 def digest(symbol: str) -> int:
@@ -71,7 +73,9 @@ def torch_fit(extension: Measurement, exports: TorchExports | None) -> TorchFit:
         lacking = [exports.lacks(part.torch_symbols) for part in component.alternatives]
         if all(lacking):
             # One that has a library for each release of torch picks by version, and may do without for the others.
-            releases = {found[0] for part in component.alternatives if (found := _NAMES_A_RELEASE.search(part.name))}
+            releases = {
+                found[0] for part in component.alternatives if (found := re.search(_NAMES_A_RELEASE, part.name))
+            }
             return TorchFit(known=False) if len(releases) > 1 else TorchFit(lacking[0])
     read = extension.depth >= Depth.HEADS and all(part.links_known for part in extension.parts(required=True))
     return TorchFit(known=read)

@@ -37,7 +37,7 @@ _LARGEST_DOWNLOAD = 64 << 20  # of an sdist, or of a wheel whose server takes no
 _BLOCK, _GAP = 512 << 10, 64 << 10  # neighbouring modules come in one request
 _LONGEST_SIGN = 100
 _TEXTS = (".py", ".pyi", "/entry_points.txt")
-_EGG_INFO = re.compile(r"((?:[^/]+/){0,2})[^/]+\.egg-info/top_level\.txt")
+_EGG_INFO = r"((?:[^/]+/){0,2})[^/]+\.egg-info/top_level\.txt"
 
 
 class PythonEvidence:
@@ -225,12 +225,12 @@ def _sdist_texts(archive: Path, project: str) -> dict[str, str | None]:
     for path, _, opened in archive_members(archive, None):
         if path.endswith((".pyx", ".c", ".cpp")):  # it may become a module
             texts[f"{path.rpartition('.')[0]}.so"] = None
-        elif (path.endswith(_TEXTS) or _EGG_INFO.fullmatch(path)) and left > 0 and (file := opened()):
+        elif (path.endswith(_TEXTS) or re.fullmatch(_EGG_INFO, path)) and left > 0 and (file := opened()):
             with file:
                 content = file.read(_LARGEST_MODULE + 1)
             left -= len(content)
             texts[path] = _text(content) if len(content) <= _LARGEST_MODULE else None
-            if egg_info := _EGG_INFO.fullmatch(path):
+            if egg_info := re.fullmatch(_EGG_INFO, path):
                 roots += [(egg_info[1], top) for top in (*(texts[path] or "").split(), path.split("/")[-2])]
     roots = roots or [(folder, project.replace("-", "_")) for folder in ("", "src/", "python/")]
     return {

@@ -7,7 +7,7 @@ import re
 from gpulock.binaries.elf import is_library
 
 _GPU_IN_A_NAME = re.compile(r"cuda|gpu|torch|nvidia|rocm|tensorrt|cupy|(?<![a-z])cu[0-9]{2}")
-_GPU_IN_A_LIBRARY = re.compile(r"(?i)cud(a|nn)|cublas|nvrtc|nccl|gpu|torch|rocm|tensorrt|kernels|(^|/)(?-i:_C)[._]")
+_GPU_IN_A_LIBRARY = r"(?i)cud(a|nn)|cublas|nvrtc|nccl|gpu|torch|rocm|tensorrt|kernels|(^|/)(?-i:_C)[._]"
 _KERNEL_SOURCES = (".cu", ".cuh", ".ptx", ".cubin", ".fatbin")
 _LARGE_LIBRARY = 60 << 20  # compressed. LLVM is about the largest that holds no GPU code
 _LIBRARY_ENDING = re.compile(r"\.(?:so|(?i:dll|pyd))")  # much quicker than the full test
@@ -28,4 +28,4 @@ def is_a_sign(name: str) -> bool:
 def gives_cause(member: str, packed_size: int = 0) -> bool:
     if member.endswith(_KERNEL_SOURCES):
         return True
-    return is_loaded(member) and (packed_size > _LARGE_LIBRARY or bool(_GPU_IN_A_LIBRARY.search(member)))
+    return is_loaded(member) and (packed_size > _LARGE_LIBRARY or bool(re.search(_GPU_IN_A_LIBRARY, member)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from dataclasses import dataclass
 from functools import cache
@@ -19,7 +18,7 @@ _NOISE = re.compile(
     r"\b(nvidia|geforce|tesla|amd|instinct|radeon(?! vii)|generation|blackwell|server|workstation|edition|laptop"
     r"|mobile|gpu|graphics|tm|with|design|max q|pcie|nvl|nvgpu|sxm\d?|dgxs|oam|hbm\d\w?|ac|sff|\d+ ?gb?)\b"
 )
-_MAKERS = {"cuda": re.compile("(?i)nvidia|geforce|tesla|quadro"), "rocm": re.compile("(?i)amd|radeon|instinct|ryzen")}
+_MAKERS = {"cuda": "(?i)nvidia|geforce|tesla|quadro", "rocm": "(?i)amd|radeon|instinct|ryzen"}
 _VARIANT = re.compile(r"(ti|super|xtx|xt|gre)+$|(?<=090)d$")
 _SERIES = re.compile(r"^(quadro)?(rtx|gtx)?")
 _ORIN = (8, 7)
@@ -28,6 +27,8 @@ _THOR = {(10, 1), (11, 0)}  # one device, renumbered in CUDA 13
 
 @dataclass(frozen=True)
 class Gpu:
+    """A model, or an architecture alone."""
+
     name: str
     arch: str  # "sm_70" or "gfx90a"
 
@@ -80,7 +81,9 @@ def parse_gpu(text: str) -> Gpu:
             raise InvalidValue(f"`{name}` is the name of several GPUs", f"write one of: {choices}")
     if model := _models().get(key) or _models().get(_SERIES.sub("", key)):
         return Gpu(name, model.arch)
-    backends = [backend for backend, words in _MAKERS.items() if words.search(name)] or list(_MAKERS)
+    import difflib
+
+    backends = [backend for backend, words in _MAKERS.items() if re.search(words, name)] or list(_MAKERS)
     alike = [known for known, model in _models().items() if model.backend in backends]
     near = [f"did you mean `{_models()[match].name}`?" for match in difflib.get_close_matches(key, alike, n=1)]
     raise InvalidValue(f"unknown GPU `{name}`", *near, 'any GPU can be given by architecture: "sm_86" or "gfx90a"')

@@ -27,6 +27,8 @@ MACHINE_KEYS = (
 
 @dataclass(frozen=True)
 class Machine:
+    """What a target declares, or the probe finds."""
+
     platform: str = "linux-x86_64"
     glibc: str | None = None
     macos: str | None = None

@@ -8,6 +8,7 @@ from functools import cache
 
 from packaging import tags
 from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from gpulock.hardware.machine import DEFAULT_GLIBC, DEFAULT_MACOS, Machine
 from gpulock.hardware.tables import numbers
@@ -30,7 +31,12 @@ def python_range(text: str | None) -> SpecifierSet:
 
 def allows_python(allowed: SpecifierSet, python: str) -> bool:
     """Whether some patch release of a minor version such as `3.8` is in the range."""
-    return any(allowed.contains(f"{python}.{patch}") for patch in range(_HIGHEST_PATCH, -1, -1))
+    return any(True for _ in allowed.filter(_patches(python)))
+
+
+@cache
+def _patches(python: str) -> list[Version]:
+    return [Version(f"{python}.{patch}") for patch in range(_HIGHEST_PATCH, -1, -1)]
 
 
 def pythons_in(allowed: SpecifierSet) -> list[str]:
@@ -42,8 +48,7 @@ def pythons_in(allowed: SpecifierSet) -> list[str]:
 
 def patch_releases(python: str, allowed: SpecifierSet) -> list[str]:
     """Those that the range allows, latest first."""
-    versions = [f"{python}.{patch}" for patch in range(_HIGHEST_PATCH, -1, -1)]
-    return [version for version in versions if allowed.contains(version)] or versions
+    return list(map(str, [*allowed.filter(_patches(python))] or _patches(python)))
 
 
 def full_version(python: str, allowed: SpecifierSet) -> str:
@@ -52,7 +57,7 @@ def full_version(python: str, allowed: SpecifierSet) -> str:
 
 def patch_bounds(python: str, allowed: SpecifierSet) -> str | None:
     """What the range says about the patch releases of one minor version, if anything."""
-    patches = [patch for patch in range(_HIGHEST_PATCH + 1) if allowed.contains(f"{python}.{patch}")]
+    patches = sorted(each.micro for each in allowed.filter(_patches(python)))
     if not patches:
         return None
     clauses = [f">={python}.{patches[0]}"] if patches[0] else []

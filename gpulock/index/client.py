@@ -190,8 +190,9 @@ class Indexes:
         def read() -> Metadata:
             metadata = self.inspector.metadata(self.remote(file.index), file)
             check_version(file, metadata)
-            cutoff = file.origin is not Origin.WHEELHOUSE and self._cutoff_for(self.remote(file.index), file.project)
-            if cutoff and not file.uploaded and (made := metadata.released) and (made - _ZONES).isoformat() >= cutoff:
+            is_undated = not file.uploaded and file.origin is not Origin.WHEELHOUSE
+            cutoff = is_undated and self._cutoff_for(self.remote(file.index), file.project)
+            if cutoff and (made := metadata.released) and (made - _ZONES).isoformat() >= cutoff:
                 raise TooNew(f"{file.name} was made on {made.date()}, after exclude-newer")
             return metadata if metadata.version else replace(metadata, version=file.version)
 

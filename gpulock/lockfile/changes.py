@@ -25,6 +25,8 @@ class Topic(Enum):
 
 @dataclass(frozen=True)
 class Change:
+    """One difference between two locks."""
+
     topic: Topic
     name: str  # a package; or for a machine: target, python, cuda, driver, glibc, macos, toolkit, gpus or a library
     old: str | None
@@ -44,6 +46,8 @@ class Change:
 
 @dataclass(frozen=True)
 class LockDiff:
+    """What `compare` finds."""
+
     changes: tuple[Change, ...] = ()
     targets: tuple[str, ...] = ()  # all that both locks have
     downloads: Mapping[str, int] = field(default_factory=dict)  # bytes that a synced machine lacks, by target

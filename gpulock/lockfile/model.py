@@ -90,6 +90,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Patch:
+    """Applied to a source before it is built."""
+
     name: str
     text: str  # a unified diff, applied with one leading folder stripped
 
@@ -116,6 +118,8 @@ class Build:
 
 @dataclass(frozen=True)
 class Package:
+    """One pin of one resolution."""
+
     name: str
     version: str
     file: LockedFile | None = None  # None for a folder or a git commit
@@ -151,6 +155,8 @@ class Package:
 
 @dataclass(frozen=True)
 class NativePackage:
+    """A file of a native set, with what its name says."""
+
     name: str
     version: str
     role: str
@@ -240,6 +246,8 @@ class LockedTarget:
 
 @dataclass(frozen=True)
 class Lock:
+    """Every resolution of a project."""
+
     targets: Mapping[str, LockedTarget] = field(default_factory=dict)  # of the default environment
     indexes: Mapping[str, str] = field(default_factory=dict)  # addresses of vendor and private indexes only
     environments: Mapping[str, Mapping[str, LockedTarget]] = field(default_factory=dict)  # the others, then by target

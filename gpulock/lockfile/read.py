@@ -36,7 +36,7 @@ from gpulock.manifest.read import parse_name
 
 MAX_LOCK_BYTES = 64 << 20
 _MAX_BUILD_DEPTH = 50
-_CONFLICT = re.compile(r"^<{7}.*\n((?:.*\n)*?)(?:\|{7}.*\n(?:.*\n)*?)?={7}\n((?:.*\n)*?)>{7}.*\n?", re.MULTILINE)
+_CONFLICT = r"(?m)^<{7}.*\n((?:.*\n)*?)(?:\|{7}.*\n(?:.*\n)*?)?={7}\n((?:.*\n)*?)>{7}.*\n?"
 _FILE_KEYS = ("file", "from", "index", *keys_of(LockedFile))
 _RESTORE = "restore gpulock.lock from version control, or run `gpulock lock -U` to lock afresh"
 
@@ -257,7 +257,7 @@ def salvage(damage: MalformedFile) -> Lock:
     sides: list[Table] = []
     for side in (r"\1", r"\2"):
         with suppress(MalformedFile):
-            sides.append(parse_toml(_CONFLICT.sub(side, read_text(path, MAX_LOCK_BYTES)), path))
+            sides.append(parse_toml(re.sub(_CONFLICT, side, read_text(path, MAX_LOCK_BYTES)), path))
     found: dict[tuple[str, str], LockedTarget] = {}
     pins: dict[tuple[str, str], list[Package]] = {}
     indexes: dict[str, Any] = {}

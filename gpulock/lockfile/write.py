@@ -31,6 +31,8 @@ def format_lock(lock: Lock) -> str:
 
 def differs(lock: Lock, previous: Lock) -> bool:
     """Whether there is cause to write `lock` over `previous`. An older format stays while it installs the same."""
+    if len(lock.resolutions) != len(previous.resolutions):
+        return True
     descriptive = previous.version == FORMAT_VERSION
     return _Writer(descriptive).document(lock) != _Writer(descriptive).document(previous)
 

@@ -24,7 +24,7 @@ from gpulock.solve.needs import newest_cuda
 from gpulock.solve.nodes import Candidate
 from gpulock.solve.solver import Solution
 
-_GPU_PLACEHOLDER = re.compile(r"\{(gpus[, ]?|lowest-gpu):([^{}]*)\}")
+_GPU_PLACEHOLDER = r"\{(gpus[, ]?|lowest-gpu):([^{}]*)\}"
 
 
 class BuildPlan(Struct, frozen=True):
@@ -167,7 +167,7 @@ def fill_gpus(text: str, gpus: Sequence[Gpu]) -> str:
         items = dict.fromkeys(_formatted(match[2], gpu) for gpu in chosen)
         return (match[1][-1] if match[1][-1] in ", " else ";").join(items)
 
-    return _GPU_PLACEHOLDER.sub(expand, text)
+    return re.sub(_GPU_PLACEHOLDER, expand, text)
 
 
 def _formatted(pattern: str, gpu: Gpu) -> str:

@@ -44,10 +44,12 @@ class EntryMaker:
         manifest, machine = problem.manifest, problem.machine
         packages = self.packages(solution, self._previous.packages if self._previous else ())
         native.add_for_run_time(solution)
-        packages = tuple(replace(package, native=native.users.get(package.name, ())) for package in packages)
+        groups = {solution.candidates[key].name: tuple(sorted(names)) for key, names in solution.groups.items()}
+        packages = tuple(
+            replace(each, groups=groups[each.name], native=native.users.get(each.name, ())) for each in packages
+        )
         builds = {package.name: package.build for package in packages if package.build}
         required = native.needs(needs.needs_of(solution, builds, native.own_toolkit))
-        groups = {solution.candidates[key].name: names for key, names in solution.groups.items()}
         return LockedTarget(
             name=problem.target,
             machine=machine,
@@ -60,7 +62,7 @@ class EntryMaker:
             needs=required,
             groups=tuple(sorted(manifest.groups)),
             direct=tuple(sorted(solution.candidates[key].name for key in solution.direct())),
-            packages=tuple(replace(package, groups=tuple(sorted(groups[package.name]))) for package in packages),
+            packages=packages,
             native=native.sets,
             unreachable=tuple(sorted(native.unreachable)),
             notes=(*needs.notes_on(solution, required), *native.notes),

@@ -30,6 +30,8 @@ class Fix:
 
 @dataclass(frozen=True)
 class LockOutcome:
+    """The new lock, the old one, and the reasons that no lockfile holds."""
+
     lock: Lock
     previous: Lock
     held_back: Mapping[str, Mapping[str, list[HeldBack]]]  # by solved target, then by package
@@ -46,6 +48,8 @@ class LockOutcome:
 
 @dataclass(frozen=True)
 class Move:
+    """A package's step from one version to another."""
+
     name: str
     old: str
     new: str

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import Struct
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -32,8 +32,7 @@ from gpulock.solve.solver import Solution
 _TARGETS_AT_ONCE = 6
 
 
-@dataclass(frozen=True)
-class LockOptions:
+class LockOptions(Struct, frozen=True):
     upgrade: bool = False
     upgrade_packages: tuple[str, ...] = ()
     targets: tuple[str, ...] = ()

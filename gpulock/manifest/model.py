@@ -27,7 +27,7 @@ DEFAULT_ENVIRONMENT = "default"
 # What `LockedFile.index` says of files that no Python index serves. No package's `index` may take these names.
 NATIVE_CHANNEL, WHEELHOUSE, DIRECT = RESERVED_INDEXES = ("conda-forge", "wheelhouse", "direct")
 TOOLCHAIN_CHOICES = ("cuda", "host", "none")
-_NATIVE_SPEC = re.compile(r"(?:conda-forge::)?([a-z0-9_][a-z0-9_.-]*)((?:[ =<>!~][\w.*+|,=<>!~ ]*)?)", re.I | re.ASCII)
+_NATIVE_SPEC = r"(?ia)(?:conda-forge::)?([a-z0-9_][a-z0-9_.-]*)((?:[ =<>!~][\w.*+|,=<>!~ ]*)?)"
 NO_CUTOFF = datetime(9000, 1, 1, tzinfo=timezone.utc)  # a package's `exclude-newer = false`
 _BACKEND_SUFFIX = re.compile(r"\s*,\s*backend\s*=\s*[\"']?(\w*)[\"']?\s*$", re.IGNORECASE)
 
@@ -50,6 +50,8 @@ class Dependency:
 
 @dataclass(frozen=True)
 class PackageSettings:
+    """A `[packages.NAME]` table."""
+
     backend: str | None = None
     index: str | None = None
     prerelease: bool = False
@@ -98,6 +100,8 @@ class Cached:
 
 @dataclass(frozen=True)
 class Manifest:
+    """A project's needs, from gpulock.toml, pyproject.toml or a script."""
+
     path: Path
     dependencies: tuple[Dependency, ...] = ()  # of every group
     groups: tuple[str, ...] = (MAIN_GROUP,)
@@ -252,7 +256,7 @@ def parse_requirement(text: str) -> Requirement:
 
 def parse_native(text: str) -> str:
     """A conda spec: a name, with a version and a build if they matter."""
-    if not (match := _NATIVE_SPEC.fullmatch(text.strip())):
+    if not (match := re.fullmatch(_NATIVE_SPEC, text.strip())):
         hint = f'write a name on {NATIVE_CHANNEL} and a range, as in "ffmpeg>=6"; no other channel can be named'
         raise InvalidValue(f"`{without_credentials(text)}` is not a conda package", hint)
     return match[1].lower() + match[2]

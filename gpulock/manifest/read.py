@@ -48,7 +48,7 @@ _UV_KEYS = {
     "constraint-dependencies": "constraints",
     "override-dependencies": "overrides",
 }
-_PYTORCH_BUILDS = re.compile(r"https://[^/]*\.pytorch\.org/whl/(cpu|cu\d+|rocm[\d.]+)/?")  # gpulock chooses among them
+_PYTORCH_BUILDS = r"https://[^/]*\.pytorch\.org/whl/(cpu|cu\d+|rocm[\d.]+)/?"  # gpulock chooses among them
 _TRUSTED = ("makers", "any", "none")
 _MAX_INCLUDED = 20_000
 _MAX_DEPTH = 100
@@ -109,7 +109,9 @@ def _from_uv(uv: Table) -> Table:
         rows = source if isinstance(source, list) else [source]
         places[f"sources.{name}"] = [row for row in rows if not (isinstance(row, dict) and "index" in row)]
     for key, value in places.items():
-        if not all(_PYTORCH_BUILDS.fullmatch(str(each)) for each in (value if isinstance(value, list) else [value])):
+        if not all(
+            re.fullmatch(_PYTORCH_BUILDS, str(each)) for each in (value if isinstance(value, list) else [value])
+        ):
             hint = "write `NAME @ URL` in `dependencies`, or set `indexes`, and add a `# [tool.gpulock]` line"
             raise uv.error(key, "gpulock does not follow this, so a package could come from the wrong place", hint)
     return Table({own: uv.values[key] for key, own in _UV_KEYS.items() if key in uv}, uv.path, uv.prefix)

@@ -17,6 +17,8 @@ _MAX_DEPTH = 100
 
 @dataclass(frozen=True)
 class Task:
+    """An entry of `[tasks]`."""
+
     cmd: str | tuple[str, ...] = ""  # a line for the shell, or a program and its arguments; empty if it only depends
     depends_on: tuple[str, ...] = ()
     environment: str | None = None

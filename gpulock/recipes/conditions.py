@@ -145,7 +145,7 @@ def _matches_any(globs: tuple[str, ...], text: str) -> bool:
     whole, starts, patterns = _sorted_globs(globs)
     if text in whole or text.startswith(starts):
         return True
-    return any(text.startswith(start) and fnmatchcase(text, glob) for start, glob in patterns)
+    return bool(patterns) and any(text.startswith(start) and fnmatchcase(text, glob) for start, glob in patterns)
 
 
 @cache

@@ -24,6 +24,8 @@ _Demand = tuple[Node | None, Requirement]
 
 @dataclass(frozen=True)
 class HeldBack:
+    """Why a run of newer releases was not taken."""
+
     text: str  # such as "torch 2.11.0 to 2.16.0 need driver 580 for CUDA 13; lab has 535"
     newest: str
     by_machine: bool  # the target's hardware, platform or Python is the cause, not a requirement

@@ -83,7 +83,7 @@ def notes_on(solution: Solution, needs: Needs) -> list[str]:
 
 
 def _serves(gpu: Gpu, users: Sequence[Prepared], builds: Mapping[str, Build], driver: str | None) -> bool:
-    fits = [gpu_fit(each.facts, gpu) for each in users]
+    fits = (gpu_fit(each.facts, gpu) for each in users)
     if any(
         fit.problem or fit.unverified or fit.partial or (fit.driver and driver and not at_least(driver, fit.driver))
         for fit in fits

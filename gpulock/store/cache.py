@@ -41,11 +41,11 @@ UNUSED_DAYS = 30
 _DAY = 24 * 60 * 60
 # GPULOCK_CACHE_DIR may name a folder that holds other things. An entry is gpulock's only if gpulock made its bucket
 # and its name is a digest. The first release kept no list of its buckets, which were these.
-_UNLISTED_BUCKET = re.compile(
+_UNLISTED_BUCKET = (
     r"(archives|wheels|built|build-logs|metadata|files|checkouts|native|conda-packages|conda-repodata|virtualenvs)-v1"
     r"|listings-v[123]"
 )
-_ENTRY = re.compile(
+_ENTRY = (
     r"[0-9a-f]{16}|(.+-)?[0-9a-f]{32,}(\.\w+)*|.+-[0-9a-f]{12}(-metadata)?\.log"
     r"|[0-9a-f]{8}\.(json|info\.json|lock|shards-cache-v1)|shards-v1"  # as rattler names its own
 )
@@ -237,8 +237,10 @@ def _entries(cache: Cache) -> list[Path]:
     listed = {path.name for path in _children(cache.root / BUCKET_LIST)}
     was_used = (cache.root / STAGING).is_dir()
     folders = _children(cache.root)
-    buckets = [each for each in folders if each.name in listed or (was_used and _UNLISTED_BUCKET.fullmatch(each.name))]
-    return [entry for bucket in buckets for entry in _children(bucket) if _ENTRY.fullmatch(entry.name)]
+    buckets = [
+        each for each in folders if each.name in listed or (was_used and re.fullmatch(_UNLISTED_BUCKET, each.name))
+    ]
+    return [entry for bucket in buckets for entry in _children(bucket) if re.fullmatch(_ENTRY, entry.name)]
 
 
 def _staged(cache: Cache) -> list[Path]:

@@ -6,7 +6,6 @@ releases as it arrives (`parsing.py`), and each stays text, in memory or in the 
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timezone
@@ -14,6 +13,7 @@ from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import urljoin
 
+import msgspec
 from msgspec import Struct
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -31,7 +31,6 @@ _normalised = lru_cache(maxsize=4096)(canonicalize_name)
 parse_version = lru_cache(maxsize=1 << 15)(Version)
 _WEB = ("https://", "http://")  # a page on the network may not point at this machine's files
 _PLAIN_LINK = re.compile(r"(?:\.\./|/\w)[\w./%+-]*", re.ASCII)  # its address can be worked out later, and can't fail
-_DECODER = json.JSONDecoder(strict=False)
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _UTC_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d+)?Z")
 Entry = dict[str, Any]  # a file, in the shape of the JSON form of a page
@@ -41,12 +40,10 @@ def file_version(name: str, project: str) -> str | None:
     """The version in the name of one of this project's wheels or sdists."""
     if len(name) > _LONGEST_NAME:
         return None
-    if wheel := _WHEEL.fullmatch(name):
-        return _version_of(wheel[1], wheel[2], project)
-    if sdist := _USUAL_SDIST.fullmatch(name):
-        return _version_of(sdist[1], sdist[2], project)
-    suffix = next((suffix for suffix in SDIST_SUFFIXES if name.endswith(suffix)), None)
-    if suffix and _PLAIN_NAME.fullmatch(name):
+    if usual := (_WHEEL if name.endswith(".whl") else _USUAL_SDIST).fullmatch(name):
+        return _version_of(usual[1], usual[2], project)
+    if name.endswith(SDIST_SUFFIXES) and _PLAIN_NAME.fullmatch(name):
+        suffix = next(filter(name.endswith, SDIST_SUFFIXES))
         for prefix, version in _splits(name.removesuffix(suffix)):
             if _version_of(prefix, version, project):
                 return version
@@ -110,8 +107,8 @@ class Page(Struct, frozen=True):
 
     def _entries(self, place: int, project: str) -> list[Entry]:
         try:
-            entries = _DECODER.decode(f"[{self.text_of(place).decode(errors='replace')}]")
-        except (ValueError, RecursionError) as error:  # only the syntax was checked when the page arrived
+            entries = msgspec.json.decode(f"[{self.text_of(place).decode(errors='replace')}]")
+        except (msgspec.DecodeError, RecursionError) as error:  # only the syntax was checked when the page arrived
             raise GpulockError(f"the listing of {project} holds a value that is too long or too deep") from error
         return [entry for entry in entries if is_usable(entry["filename"], entry["url"], self.base, project)]
 

@@ -199,5 +199,6 @@ def needs_date(remote: Remote, file: IndexFile) -> bool:
 
 def check_version(file: IndexFile, metadata: Metadata) -> None:
     """Builders often add or drop a local label in the file's name alone, so that much may differ."""
-    if metadata.version is not None and Version(metadata.version.public) != Version(file.version.public):
+    stated = metadata.version
+    if stated is not None and stated != file.version and Version(stated.public) != Version(file.version.public):
         raise UnusableMetadata(f"{file.name} can't be used: its metadata says version {metadata.version}")
