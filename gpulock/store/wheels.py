@@ -39,12 +39,11 @@ from gpulock.store.zips import (
     check_header,
     member_bytes,
     member_chunks,
+    widened,
     zlib,
 )
 
 _LOCAL_HEADER = struct.Struct("<4s2xHH8xLLHH")
-_SEE_WIDE = 0xFFFFFFFF  # in place of a number that the zip64 field gives
-_WIDE_FIELD = 1
 _SMALLEST_STREAMED = 4 * CHUNK
 LARGE = 1 << 18
 _INDEX = "index.json"
@@ -238,7 +237,7 @@ class StreamedWheel:
         self._header, self._header_size = b"", _LOCAL_HEADER.size
         if extra_size:
             with suppress(struct.error):
-                size, packed_size = _widened(header[-extra_size:], size, packed_size)
+                size, packed_size = widened(header[-extra_size:], size, packed_size)
         self._data_left = packed_size
         if (
             _SMALLEST_STREAMED <= size <= self._allowance
@@ -250,16 +249,6 @@ class StreamedWheel:
             offset, name = archive.tell() - len(header), header[_LOCAL_HEADER.size :][:name_size]
             path = self.path.with_name(f"early-{offset}")
             self._current = self.members[offset] = StreamedMember(path, (name, method, packed_size), size)
-
-
-def _widened(extra: bytes, *numbers: int) -> list[int]:
-    """The numbers, with those that are too large for their places taken from the extra fields. Raises struct.error."""
-    kind, size = struct.unpack_from("<HH", extra)
-    while kind != _WIDE_FIELD:
-        extra = extra[4 + size :]
-        kind, size = struct.unpack_from("<HH", extra)
-    wide = iter(struct.unpack_from(f"<{numbers.count(_SEE_WIDE)}Q", extra[4 : 4 + size]))
-    return [next(wide) if number == _SEE_WIDE else number for number in numbers]
 
 
 def unpack_wheel(

@@ -286,7 +286,8 @@ def test_a_file_that_is_no_zip_is_unknown(index, connect):
     future[future.index(b"PK\1\2") + 6] = 235  # the version of zip that it needs
     index.add_file("future", f"future-1.0-{LINUX}.whl", bytes(future))
     wheels, find, _ = connect()
-    assert wheels.measure(find("demo"), deep=True) == wheels.measure(find("future"), deep=True) == Measurement()
+    assert wheels.measure(find("demo"), deep=True) == Measurement()
+    assert wheels.measure(find("future"), deep=True) == Measurement(Depth.WHOLE)
 
 
 @pytest.fixture
