@@ -31,7 +31,8 @@ if TYPE_CHECKING:
     from gpulock.interop.importing import Imported
     from gpulock.lockfile.changes import LockDiff
     from gpulock.locking.fixes import Accepts, Edit
-    from gpulock.locking.outcome import Explanation, LockOutcome, Outdated
+    from gpulock.locking.outcome import Explanation, LockOutcome
+    from gpulock.locking.outdated import Outdated
     from gpulock.locking.project import LockOptions
     from gpulock.manifest.edit import ManifestEditor
     from gpulock.solve.nearest import Usage

@@ -17,7 +17,7 @@ from gpulock.manifest.model import label
 from gpulock.project import Project
 
 if TYPE_CHECKING:
-    from gpulock.locking.outcome import Outdated
+    from gpulock.locking.outdated import Outdated
 
 _HEADINGS = {
     Topic.MACHINE: "What machines need",

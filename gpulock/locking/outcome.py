@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from gpulock.lockfile.model import Lock
 from gpulock.lockfile.write import differs
 from gpulock.manifest.model import DEFAULT_ENVIRONMENT
 from gpulock.solve.held_back import HeldBack
+
+if TYPE_CHECKING:
+    from gpulock.locking.outdated import Move
 
 
 @dataclass(frozen=True)
@@ -47,20 +51,6 @@ class LockOutcome:
 
 
 @dataclass(frozen=True)
-class Move:
-    """A package's step from one version to another."""
-
-    name: str
-    old: str
-    new: str
-    is_direct: bool = True
-
-    @property
-    def back(self) -> str:
-        return f"{self.name} back from {self.old} to {self.new}"
-
-
-@dataclass(frozen=True)
 class Explanation:
     """Why one target holds a package."""
 
@@ -74,15 +64,3 @@ class Explanation:
     environment: str = DEFAULT_ENVIRONMENT
     is_native: bool = False
     downgrades: tuple[Move, ...] = ()  # of other direct dependencies, if it took `upgrade`
-
-
-@dataclass(frozen=True)
-class Outdated:
-    """What could move on one target."""
-
-    target: str
-    environment: str
-    movable: list[Move]  # by `lock -U`
-    held: Mapping[str, list[HeldBack]]  # by package
-    driver: str | None  # a newer one that would unlock something
-    unlocked: list[Move]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 
 from packaging.requirements import Requirement
@@ -18,10 +19,35 @@ from gpulock.hardware.machine import Machine
 from gpulock.hardware.tables import numbers
 from gpulock.lockfile.model import Lock, LockedTarget
 from gpulock.locking.locker import Locker, Place, Upgrade
-from gpulock.locking.outcome import Move, Outdated
 from gpulock.manifest.model import DEFAULT_ENVIRONMENT, Manifest
 from gpulock.solve.held_back import HeldBack, Reasons
 from gpulock.solve.solver import Solution
+
+
+@dataclass(frozen=True)
+class Move:
+    """A package's step from one version to another."""
+
+    name: str
+    old: str
+    new: str
+    is_direct: bool = True
+
+    @property
+    def back(self) -> str:
+        return f"{self.name} back from {self.old} to {self.new}"
+
+
+@dataclass(frozen=True)
+class Outdated:
+    """What could move on one target."""
+
+    target: str
+    environment: str
+    movable: list[Move]  # by `lock -U`
+    held: Mapping[str, list[HeldBack]]  # by package
+    driver: str | None  # a newer one that would unlock something
+    unlocked: list[Move]
 
 
 def outdated(manifest: Manifest, lock: Lock, targets: Sequence[LockedTarget], reporter: Reporter) -> list[Outdated]:

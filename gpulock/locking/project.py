@@ -22,7 +22,6 @@ from gpulock.lockfile.staleness import UnknownTarget
 from gpulock.lockfile.write import write_lock
 from gpulock.locking.locker import Locker, Place, Upgrade
 from gpulock.locking.outcome import LockOutcome
-from gpulock.locking.outdated import moved_back, newly_possible
 from gpulock.manifest.digest import recipe_files
 from gpulock.manifest.model import DEFAULT_INDEX, Manifest, UnknownEnvironment, label, native_name, without_credentials
 from gpulock.solve.explain.prebuilt import remarks_on, torch_held
@@ -74,7 +73,9 @@ def lock_project(manifest: Manifest, options: LockOptions, reporter: Reporter) -
         ):
             reporter.warn(warning)
         addresses = {**previous.indexes, **locker.sources.vendor_addresses, **manifest.indexes}
-    if not options.upgrade:
+    if previous.resolutions and not options.upgrade:
+        from gpulock.locking.outdated import newly_possible
+
         for place, text in newly_possible(manifest, previous, solutions, options.offline, reporter):
             remarks[place] = [*remarks[place], text]
     kept = {place.target for place in resolutions}
@@ -160,10 +161,14 @@ def _tell_of_bounds(locker: Locker, reporter: Reporter) -> None:
 
 def _downgrades(locker: Locker, previous: Lock, solutions: Mapping[Place, Solution]) -> Iterator[str]:
     """Each once, whatever the number of targets."""
+    if not locker.is_upgrade:
+        return
+    from gpulock.locking.outdated import moved_back
+
     moves = (
         move
         for place, solution in solutions.items()
-        if locker.is_upgrade and (old := previous.targets_of(place.environment).get(place.target))
+        if (old := previous.targets_of(place.environment).get(place.target))
         for move in moved_back(old, solution, locker.upgrading)
     )
     for move in dict.fromkeys(moves):

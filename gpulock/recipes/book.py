@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -207,7 +208,10 @@ class RecipeBook:
         self._ignored = frozenset(ignored)
         self._by_name: dict[str, tuple[Recipe, ...]] = {}
         self._by_release: dict[tuple[str, Version], list[Rule]] = {}
-        self._by_initial: dict[str, list[Recipe]] = {}
+        self._by_initial: dict[str, list[int]] = defaultdict(list)  # places in `recipes`; "*" for any initial
+        for place, recipe in enumerate(self.recipes):
+            for initial in {glob[:1] for glob in recipe.names}:
+                self._by_initial[initial if initial.isalnum() else "*"].append(place)
         self._vendors = [recipe.vendor for recipe in reversed(self.recipes) if recipe.vendor]
         families = [each.family for each in self.recipes if each.family and each.name not in self._ignored]
         self._families = {name: family for family in families for name in (family.name, *family.members)}
@@ -221,11 +225,8 @@ class RecipeBook:
 
     def about(self, name: str) -> tuple[Recipe, ...]:
         if name not in self._by_name:
-            if (initial := name[:1]) not in self._by_initial:
-                starts = (initial, "*", "?", "[")
-                near = (each for each in self.recipes if any(glob.startswith(starts) for glob in each.names))
-                self._by_initial[initial] = list(near)
-            found = (each for each in self._by_initial[initial] if matches_any(each.names, name))
+            near = sorted({*self._by_initial[name[:1]], *self._by_initial["*"]})
+            found = (self.recipes[place] for place in near if matches_any(self.recipes[place].names, name))
             self._by_name[name] = () if name in self._ignored else tuple(found)
         return self._by_name[name]
 

@@ -310,10 +310,9 @@ class Dependencies:
             first = dotted(supply.soname_span(cuda)[0])
             why = "Their sonames differ, and an environment loads one set."
             yield choice("cuda-libraries", first, f"the libraries of CUDA {first}", why)
-        vendor = book.vendor(candidate.name)
         is_pure = candidate.file.name.endswith("-any.whl") and not (candidate.version.local or cuda)
-        is_built = candidate.file.is_wheel and not is_pure
-        if vendor and vendor.flavours and matches_any(vendor.packages, candidate.name) and is_built:
+        vendor = book.vendor(candidate.name) if candidate.file.is_wheel and not is_pure else None
+        if vendor and vendor.flavours and matches_any(vendor.packages, candidate.name):
             flavour = candidate.flavour or "default"
             yield choice(vendor.name, flavour, f"the {flavour} flavour of {vendor.name}", vendor.why)
         for rule in facts.rules:

@@ -260,8 +260,8 @@ class Finder:
         early: list[Release] | None = []
         for release in self._within(self.names(key, requirements), bounds, with_vendor):
             if prereleases or not release.version.is_prerelease:
-                early = None if early is None or any(file.yanked is None for file in release.files) else early
                 yield release
+                early = None if early is None or any(file.yanked is None for file in release.files) else early
             elif early is not None:
                 early.append(release)
         yield from early or ()  # pre-releases serve when nothing else is in the range

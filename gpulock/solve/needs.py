@@ -65,8 +65,8 @@ def python_bounds(solution: Solution) -> str | None:
     allowed = problem.python_range
     for stated in {solution.prepared(each).metadata.requires_python or "" for each in solution.candidates.values()}:
         allowed &= SpecifierSet(stated)
-    for _, requirement in solution.demands():
-        allowed &= requirement.pythons or ""
+    for narrower in filter(None, (requirement.pythons for _, requirement in solution.demands())):
+        allowed &= narrower
     return pythons.patch_bounds(problem.python, allowed)
 
 

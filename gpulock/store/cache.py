@@ -279,11 +279,11 @@ class Records:
         except OSError:
             return None, b""
 
-    def read_part(self, key: str, start: int, size: int) -> bytes:
-        """Of the attachment; short or empty if that is damaged."""
+    def read_part(self, key: str, before_end: int, size: int) -> bytes:
+        """Of the attachment; wrong or empty if that is damaged. Counting from its end spares reading the value."""
         try:
-            with open(self._path(key), "rb", buffering=_READ_AT_ONCE) as file:
-                file.seek(len(file.readline()) + start)
+            with open(self._path(key), "rb", buffering=0) as file:
+                file.seek(-before_end, os.SEEK_END)
                 return file.read(size)
         except OSError:
             return b""
