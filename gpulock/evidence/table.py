@@ -175,9 +175,8 @@ def write_table(path: Path, rows: Mapping[str, Sequence[Row]], builds: Mapping[t
             archive.writestr(zipfile.ZipInfo(name), msgspec.msgpack.encode(project), zipfile.ZIP_DEFLATED)
         for platform in sorted({platform for platform, _ in builds}):
             exports = _encode_exports({key[1]: builds[key] for key in sorted(builds) if key[0] == platform})
-            archive.writestr(
-                zipfile.ZipInfo(_EXPORTS + platform), msgspec.msgpack.encode(exports)
-            )  # digests don't pack
+            # Digests hardly deflate.
+            archive.writestr(zipfile.ZipInfo(_EXPORTS + platform), msgspec.msgpack.encode(exports))
     staged.replace(path)
 
 

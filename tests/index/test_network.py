@@ -76,6 +76,11 @@ def test_pips_certificates_are_used(serve, connect, tmp_path, monkeypatch):
         monkeypatch.setenv(variable, str(certificate))
         assert connect({"lab": server.url}).files("lab", "a")
         monkeypatch.delenv(variable)
+    for variable in ("SSL_CERT_FILE", "CURL_CA_BUNDLE", "PIP_CERT"):  # one bundle, in every tool's setting
+        monkeypatch.setenv(variable, str(certificate))
+    assert connect({"lab": server.url}).files("lab", "a")
+    for variable in ("SSL_CERT_FILE", "CURL_CA_BUNDLE"):
+        monkeypatch.delenv(variable)
     monkeypatch.setenv("PIP_CERT", str(key))
     with pytest.raises(UsageError, match="pip's `cert` names"):
         connect({"lab": server.url}).files("lab", "a")

@@ -218,17 +218,31 @@ def test_a_repair_is_valid_and_leaves_valid_text_alone():
             assert SpecifierSet(text) == repaired, text
 
 
+def line_for_an_extra(rng):
+    operators, versions = ("==", "!=", "~=", ">=", "<", "==="), ("1", "1.2", "1.*", "1.2.*", "1.0rc1", "1+x")
+    clauses = [rng.choice(operators) + rng.choice(("", " ")) + rng.choice(versions) for _ in range(rng.randrange(3))]
+    conditions = rng.sample(('python_version < "3.9"', "os_name != 'nt'", "extra == 'x-y'"), rng.randrange(3))
+    specifier, marker = (
+        rng.choice(("{}", "{}", "({})", "({}", "{})")).format(text) if text else ""
+        for text in (rng.choice((",", ", ", "")).join(clauses), rng.choice((" and ", " or ")).join(conditions))
+    )
+    marker += rng.choice((" and ", " and ", " or ")) if marker else ""
+    name, extra = rng.choice(("a", "a ", "a-b[c]")), rng.choice(("'X_y'", '"x"', "'test'"))
+    return f"{name}{specifier}{rng.choice(('', ' '))}; {marker}extra == {extra}".encode()
+
+
+@pytest.mark.filterwarnings("ignore:invalid escape")  # packaging evaluates a marker's strings as Python
 def test_lines_that_are_left_unparsed_are_valid_and_limited_to_their_extra():
     rng, skipped = random.Random(7), 0
-    for _ in range(3000):
-        line = rng.choice((b"a-b[c]>=1.0,<2; extra == 'X_y'", b'a ; extra == "x"', b"a!=1.2.3 ; extra == 'test'"))
+    for _ in range(6000):
+        line = rng.choice((line := line_for_an_extra(rng), damaged(rng, line)))
         with suppress(UnusableMetadata):
-            metadata = parse_metadata(b"Name: a\nVersion: 1\nRequires-Dist: " + damaged(rng, line), "wheel")
+            metadata = parse_metadata(b"Name: a\nVersion: 1\nRequires-Dist: " + line, "wheel")
             assert len([*metadata.requires]) == len(metadata.requires)
             if metadata.requires and not [*metadata.may_require(["x-y"])]:
                 assert not any(metadata.requires[0].marker.evaluate({"extra": extra}) for extra in ("", "x-y"))
                 skipped += 1
-    assert skipped > 50
+    assert skipped > 200
 
 
 def test_what_is_beyond_repair():

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from packaging.version import Version
 from gpulock.compat.imports import Use
 from gpulock.evidence.removals import RemovalTable
 from gpulock.project import Project
+from tests.support.command import wait_until
 from tests.support.packages import Release
 from tests.support.reports import Reports
 
@@ -66,6 +68,19 @@ def test_the_project_can_lift_it(lock, index, more):
 def test_no_evidence_holds_nothing_back(lock, index, code):
     index.add(*HUB, release("app", "1.0", "2022-02-01", code, ["hub"]))
     assert lock("app")["hub"] == "1.5"
+
+
+def test_imports_are_read_while_a_wheel_is_being_measured(lock, index):
+    index.metadata_files = True
+    index.add(*HUB, APP, release("native", "1", NOW, tags=("py3-none-manylinux2014_x86_64",)))
+    index.fail("/files/native*.whl", stall=1)
+    with ThreadPoolExecutor() as pool:
+        locking = pool.submit(lock, "app", "native")
+        try:
+            wait_until(lambda: index.stalled.is_set() and index.requested("/files/app*.whl"))
+        finally:
+            index.resume()
+    assert locking.result()["hub"] == "1.2" and len(index.requested("/files/native*.whl")) == 1
 
 
 def test_a_source_and_a_command_are_read_too(lock, index):

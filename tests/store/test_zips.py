@@ -51,6 +51,8 @@ def test_the_directory_is_read_as_zipfile_reads_it(monkeypatch):
             (each.header_offset, each.file_size, each.external_attr >> 16) for each in theirs
         ]
         assert {entry.name: member_bytes(file, entry) for entry in ours} == files
+        for part in ("a", "é/", "-x", "PK", "absent"):
+            assert read_directory(file, part.encode()) == [each for each in ours if part in each.name]
 
 
 @pytest.fixture
