@@ -78,22 +78,22 @@ class PageStore:
 
     def _page(self, url: str, head: dict[str, Any], mend: Mend) -> Page:
         versions = head["versions"].split()
-        text_of = partial(self._text_of, url, versions, head["spans"].split(), mend)
+        text_of = partial(self._text_of, url, versions, head["spans"], mend)
         return Page(head["base"], versions, head["uploads"].split(" ")[: len(versions)], text_of)
 
-    def _text_of(self, url: str, versions: list[str], spans: list[str], mend: Mend, place: int) -> bytes:
+    def _text_of(self, url: str, versions: list[str], spans: str, mend: Mend, place: int) -> bytes:
         if text := self._checked(url, spans, place):
             return text
         version, head = versions[place], self._records.read(url)  # another run may have replaced the record
         newer = head["versions"].split() if head else []
-        if version in newer and (text := self._checked(url, head["spans"].split(), newer.index(version))):
+        if version in newer and (text := self._checked(url, head["spans"], newer.index(version))):
             return text
         page = mend()
         return page.text_of(page.versions.index(version)) if version in page.versions else b""
 
-    def _checked(self, url: str, spans: list[str], place: int) -> bytes | None:
-        start, size, crc = map(int, spans[place].split(":"))
-        end = sum(map(int, spans[-1].split(":")[:2]))
+    def _checked(self, url: str, spans: str, place: int) -> bytes | None:
+        start, size, crc = map(int, spans.split(" ", place + 1)[place].split(":"))
+        end = sum(map(int, spans.rpartition(" ")[2].split(":")[:2]))
         text = self._records.read_part(url, end - start, size)
         return text if zlib.crc32(text) == crc else None
 
