@@ -45,6 +45,7 @@ _TARGETS = re.compile(r"(?:(?:type +)?[\w\s,()\[\]*.]+(?::[^=]+)?=(?!=))+|\w+\s*
 _BOUND_IN_HEADER = re.compile(r"\bas +(\w+)|(\w+) *:=|^for +([\w, ()]+?) +in\b")
 _NAME = re.compile(r"[^\W\d]\w*")
 _ATTRIBUTE = re.compile(r"(?<![\w.])([^\W\d]\w*)\.([^\W\d][\w.]*\w|[^\W\d])")
+_HAS_ATTRIBUTE = re.compile(r"\.[^\W\d]")  # much quicker, through a table of numbers
 _PATCHED = re.compile(r"\n[ \t]*(\w+)\.([\w.]+) *=(?!=)")
 _ANNOTATION = re.compile(r"->.*|:[^=]*")
 _CONDITIONAL = re.compile(r"\b(?:if|and|or|lambda|for)\b")
@@ -133,7 +134,7 @@ def uses_in(source: str, package: str) -> Uses:
         guard = guard if guard is not None and indent > guard else None
         if keyword not in ("", "class", "def") and guard is None:
             guard = indent
-        if found := list(_bindings(text, package)):
+        if "import" in text and (found := list(_bindings(text, package))):
             for name, use, means in found:
                 if guard is None:
                     certain.append(use)
@@ -145,14 +146,15 @@ def uses_in(source: str, package: str) -> Uses:
             for name in _NAME.findall(_ATTRIBUTE.sub("", targets[0].partition(":")[0])):
                 aliases.pop(name, None)
             text = text[targets.end() :] if targets[0].endswith("=") else ""
-        if guard is None and "." in text and not _CONDITIONAL.search(text):
+        if guard is None and _HAS_ATTRIBUTE.search(text) and not _CONDITIONAL.search(text):
             evaluated = _ANNOTATION.sub("", text) if keyword else text
             certain += _attributes(_ATTRIBUTE.findall(evaluated), aliases)
+    assignments = "\n".join(["", *[line for line in code.split("\n") if "=" in line and "." in line]])
     tried = (body for _, body in _INSISTING.findall(code)) if "raise" in code and "try:" in code else ()
     is_registry = "import_module(" in at_import and _LISTS_A_FOLDER.search(at_import) and "try:" not in at_import
     return Uses(
         tuple(dict.fromkeys(certain)),
-        frozenset(map(str, _attributes(_PATCHED.findall(code), aliases))),
+        frozenset(map(str, _attributes(_PATCHED.findall(assignments), aliases))),
         frozenset(top for body in tried for top in _IMPORTED_TOP.findall(body)),
         tuple(_FILE_ENDING.findall(source) or [""]) if is_registry else (),
     )
@@ -198,7 +200,9 @@ def _statements(code: str) -> Iterator[_Statement]:
             if block[1] == "def":
                 continue
             indent, text = indent + 1, text.rpartition(":")[2]  # what follows it on the same line
-        yield from (_Statement(indent, "", each.strip()) for each in text.split(";") if each.strip())
+        for each in text.split(";"):
+            if each := each.strip():
+                yield _Statement(indent, "", each)
 
 
 def _bindings(statement: str, package: str) -> Iterator[_Binding]:
