@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from gpulock.base.progress import count, format_size
-from gpulock.cli.terminal import Terminal, format_table
+from gpulock.cli.terminal import Terminal, add_format_options, format_table
 from gpulock.hardware.tables import numbers
 from gpulock.lockfile.changes import Change, LockDiff, Topic
 from gpulock.manifest.model import label
@@ -29,12 +29,6 @@ _HEADINGS = {
 _FLOORS = {"driver": "driver", "glibc": "glibc", "macos": "macOS", "toolkit": "its own CUDA"}
 _CHOICES = {"python": "Python", "cuda": "CUDA"}
 _MAX_MINOR_LINES = 30
-
-
-def add_format_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--format", choices=("text", "markdown", "json"), help="how to tell the change")
-    for name in ("markdown", "json"):
-        parser.add_argument(f"--{name}", dest="format", action="store_const", const=name, help=f"--format {name}")
 
 
 def diff_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,9 +10,7 @@ from typing import TYPE_CHECKING
 from gpulock.base.errors import UsageError
 from gpulock.base.progress import count, format_size
 from gpulock.base.values import replace
-from gpulock.cli.changes import add_format_options, brief, print_diff
-from gpulock.cli.terminal import Terminal, format_table
-from gpulock.lockfile.changes import compare
+from gpulock.cli.terminal import Terminal, add_format_options, format_table
 from gpulock.lockfile.model import Lock, LockedTarget, Package
 from gpulock.manifest.model import Manifest, label
 from gpulock.project import Project
@@ -54,6 +52,9 @@ def lock_command(args: argparse.Namespace, terminal: Terminal) -> int:
         options |= {"offline": args.offline, "deep": args.deep, "fix": args.fix, "environments": args.env}
         outcome = project.lock(**options, write=not args.dry_run)
         if args.dry_run:
+            from gpulock.cli.changes import print_diff
+            from gpulock.lockfile.changes import compare
+
             for line in fix_lines(outcome.fixes, "Would change"):
                 terminal.info(line)
             print_diff(compare(outcome.previous, outcome.lock), args.format, terminal)
@@ -116,7 +117,7 @@ def _net(fixes: Sequence[Fix]) -> list[Fix]:
 def _report_environment(outcome: LockOutcome, is_named: bool, terminal: Terminal) -> None:
     targets = [outcome.lock.targets_of(outcome.environment)[name] for name in outcome.held_back]
     before = outcome.previous.targets_of(outcome.environment)
-    changes = [*brief(compare(Lock.of(before[each.name] for each in targets if each.name in before), Lock.of(targets)))]
+    changes = _changes([before[each.name] for each in targets if each.name in before], targets)
     if is_named and not changes and not any(target.packages for target in targets):
         return
     terminal.info(format_table(list(_rows(targets, f"[{outcome.environment}]" if is_named else ""))))
@@ -128,6 +129,15 @@ def _report_environment(outcome: LockOutcome, is_named: bool, terminal: Terminal
             terminal.warn(prefix + note)
     for line in changes:
         terminal.info(line)
+
+
+def _changes(before: list[LockedTarget], after: list[LockedTarget]) -> list[str]:
+    if not before:
+        return []
+    from gpulock.cli.changes import brief
+    from gpulock.lockfile.changes import compare
+
+    return [*brief(compare(Lock.of(before), Lock.of(after)))]
 
 
 def _rows(targets: list[LockedTarget], corner: str) -> Iterator[list[str]]:

@@ -15,6 +15,8 @@ from gpulock.base.errors import GpulockError, SeveralErrors
 from gpulock.base.progress import Advance, Reporter, format_size
 
 if TYPE_CHECKING:
+    import argparse
+
     from rich.progress import Progress
 
 _COLOURS = {"error": "31", "warning": "33", "hint": "36"}
@@ -112,6 +114,12 @@ def _start_bars() -> Progress:
     bars = progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
     bars.start()
     return bars
+
+
+def add_format_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--format", choices=("text", "markdown", "json"), help="how to tell the change")
+    for name in ("markdown", "json"):
+        parser.add_argument(f"--{name}", dest="format", action="store_const", const=name, help=f"--format {name}")
 
 
 def format_table(rows: Sequence[Sequence[str]], indent: str = "") -> str:
