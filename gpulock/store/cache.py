@@ -20,8 +20,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from gpulock.base import settings
 from gpulock.base.errors import GpulockError
 from gpulock.base.leftovers import abandoned, is_temporary, temporary_name
@@ -303,10 +301,7 @@ def digest(key: str) -> str:
 
 
 def _decoded(line: bytes) -> Any:
-    with suppress(msgspec.DecodeError):
-        if line[:8] == _checksum(line[8:]):
-            return msgspec.json.decode(line[8:])
-    return None
+    return json.loads(line[8:].decode()) if len(line) > 8 and line[:8] == _checksum(line[8:]) else None
 
 
 def _checksum(head: bytes) -> bytes:

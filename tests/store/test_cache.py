@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gpulock.store.cache import clean, size
+from gpulock.store.cache import Records, clean, size
 from tests.support.command import wait_until
 from tests.support.packages import Release
 from tests.sync.locked import LockedProject, binary, contents, faults
@@ -111,3 +111,9 @@ def test_two_members_of_a_group_share_a_cache(index):
         runs = (("4201", "1" * 64), ("4202", "2" * 64))
         said = [subprocess.check_output([sys.executable, "-c", member, root, *run], text=True).split() for run in runs]
     assert said == [["False", "True"], ["True", "False"]]
+
+
+def test_a_record_keeps_bytes_that_are_no_text(cache):
+    records, value = Records(cache, "demo-v1"), [b"caf\xe9".decode(errors="surrogateescape")]
+    records.write("key", value)
+    assert records.read("key") == value
