@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
 from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import quote
 
@@ -17,6 +14,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from gpulock.base import settings
+from gpulock.base.background import Background
 from gpulock.base.errors import GpulockError, SeveralErrors
 from gpulock.base.lazy import Once
 from gpulock.base.progress import count, format_size
@@ -433,26 +431,3 @@ def _editable(name: str, direct: Direct) -> Source:
             f"`{name}` can't be editable, since it is not a folder", hints=[f'write "{name} @ ./folder"']
         )
     return replace(direct.source, editable=True)
-
-
-class Background:
-    def __init__(self, threads: int) -> None:
-        self._queue: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self._threads = threads
-        self._stopped = False
-        for _ in range(threads):
-            threading.Thread(target=self._work, daemon=True).start()
-
-    def submit(self, work: Callable[[], object]) -> None:
-        if self._threads:
-            self._queue.put(work)
-
-    def stop(self) -> None:
-        self._stopped = True
-        for _ in range(self._threads):
-            self._queue.put(None)
-
-    def _work(self) -> None:
-        while (work := self._queue.get()) and not self._stopped:
-            with suppress(Exception):  # whoever really needs the answer asks again, and gets the error
-                work()
