@@ -174,8 +174,7 @@ class Table:
 
     def texts(self, key: str) -> tuple[str, ...]:
         """A list of texts; a single one stands for a list of one."""
-        if (value := self.values.get(key)) is None:
-            return ()
+        value = self.values.get(key, [])
         return tuple(self.checked_text(key, item) for item in (value if isinstance(value, list) else [value]))
 
     def text_map(self, key: str) -> dict[str, str]:

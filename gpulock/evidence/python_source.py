@@ -134,7 +134,7 @@ def uses_in(source: str, package: str) -> Uses:
         guard = guard if guard is not None and indent > guard else None
         if keyword not in ("", "class", "def") and guard is None:
             guard = indent
-        if "import" in text and (found := list(_bindings(text, package))):
+        if found := list(_bindings(text, package)):
             for name, use, means in found:
                 if guard is None:
                     certain.append(use)

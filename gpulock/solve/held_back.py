@@ -69,7 +69,7 @@ class Reasons:
             asking = [demand for demand in declared if not self._is_held_by_hardware(demand[0])]
         newer = []
         for candidate, rejection in self._offers(key, [requirement for _, requirement in asking if asked_only]):
-            if candidate is chosen or Version(candidate.version.public) <= Version(chosen.version.public):
+            if Version(candidate.version.public) <= Version(chosen.version.public):
                 break
             is_twin = candidate.last_resort and candidate.version.release == chosen.version.release
             is_cpu_form = rejection and rejection.kind is Kind.CPU_ONLY and candidate.name != chosen.name

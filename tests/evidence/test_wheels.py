@@ -282,11 +282,15 @@ def test_what_cannot_be_read_is_unknown_and_is_tried_again(index, connect, exten
 
 def test_a_file_that_is_no_zip_is_unknown(index, connect):
     index.add_file("demo", f"demo-1.0-{LINUX}.whl", b"PK\3\4" + noise(200_000))
+    wheels, find, _ = connect()
+    assert wheels.measure(find("demo"), deep=True) == Measurement()
+
+
+def test_a_wheel_is_read_whatever_version_of_zip_it_claims(index, connect):
     future = bytearray(wheel_bytes(Release("future", "1.0"), LINUX))
     future[future.index(b"PK\1\2") + 6] = 235  # the version of zip that it needs
     index.add_file("future", f"future-1.0-{LINUX}.whl", bytes(future))
     wheels, find, _ = connect()
-    assert wheels.measure(find("demo"), deep=True) == Measurement()
     assert wheels.measure(find("future"), deep=True) == Measurement(Depth.WHOLE)
 
 

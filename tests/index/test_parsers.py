@@ -219,7 +219,7 @@ def test_a_repair_is_valid_and_leaves_valid_text_alone():
 
 
 def line_for_an_extra(rng):
-    operators, versions = ("==", "!=", "~=", ">=", "<", "==="), ("1", "1.2", "1.*", "1.2.*", "1.0rc1", "1+x")
+    operators, versions = ("==", "!=", "~=", ">=", "<", "==="), ("1", "1.2", "1.2.3", "1.*", "1.2.*", "1.0rc1", "1+x")
     clauses = [rng.choice(operators) + rng.choice(("", " ")) + rng.choice(versions) for _ in range(rng.randrange(3))]
     conditions = rng.sample(('python_version < "3.9"', "os_name != 'nt'", "extra == 'x-y'"), rng.randrange(3))
     specifier, marker = (
